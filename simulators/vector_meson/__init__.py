@@ -1,0 +1,1 @@
+"""Exclusive electroproduction of a vector meson that decays to two pseudoscalars."""

@@ -1,0 +1,58 @@
+"""A toy detector at the level of the angles."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sbi_vm.simulators.vector_meson.kinematics import wrap_angle
+from sbi_vm.simulators.vector_meson.runs import Columns
+
+__all__ = ["ToyDetector"]
+
+
+@dataclass(frozen=True)
+class ToyDetector:
+    """Acceptance and Gaussian resolution. The defaults are the CLAS12-like detector.
+
+    η = e(E) (1 − polar_loss cos²θ − polar_tilt cosθ) (1 − gap_depth G(φ)) (1 + modulation cosΦ),
+    where e rises with the beam energy and G is a Gaussian dip at each boundary between sectors.
+    """
+
+    efficiency: float = 0.7
+    polar_loss: float = 0.5
+    polar_tilt: float = 0.1
+    sectors: int = 6
+    gap_depth: float = 0.9
+    gap_width: float = math.radians(5)
+    modulation: float = 0.15
+    cos_theta_resolution: float = 0.05
+    azimuth_resolution: float = math.radians(5)
+
+    def acceptance(self, columns: Columns, beam_energy: float) -> Tensor:
+        """The probability that each generated event is reconstructed."""
+        cos = columns["cos_theta"]
+        to_gap = wrap_angle(self.sectors * columns["phi_decay"] + math.pi) / self.sectors
+        return (
+            self.efficiency
+            * math.tanh(beam_energy / 7)
+            * (1 - self.polar_loss * cos**2 - self.polar_tilt * cos)
+            * (1 - self.gap_depth * torch.exp(-0.5 * (to_gap / self.gap_width) ** 2))
+            * (1 + self.modulation * columns["phi_prod"].cos())
+        ).clamp(0, 1)
+
+    def reconstruct(self, columns: Columns, noise: Tensor | None = None) -> dict[str, Tensor]:
+        """Smear the three angles, and keep the generated ones as `…_true`.
+
+        `noise` holds three rows of standard normal numbers, and is drawn if absent.
+        """
+        if noise is None:
+            noise = torch.randn(3, len(columns["cos_theta"]))
+        cos = columns["cos_theta"] + self.cos_theta_resolution * noise[0]
+        smeared = {
+            "cos_theta": 2 * cos.clamp(-1, 1) - cos,
+            "phi_decay": wrap_angle(columns["phi_decay"] + self.azimuth_resolution * noise[1]),
+            "phi_prod": wrap_angle(columns["phi_prod"] + self.azimuth_resolution * noise[2]),
+        }
+        return {**columns, **smeared, **{f"{name}_true": columns[name] for name in smeared}}

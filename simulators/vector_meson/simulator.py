@@ -1,0 +1,147 @@
+"""The paper's moments and rates, drawn without generating events."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
+from sbi_vm.simulators.vector_meson.detectors import ToyDetector
+from sbi_vm.simulators.vector_meson.events import EventGenerator
+from sbi_vm.simulators.vector_meson.intensity import bilinears
+from sbi_vm.simulators.vector_meson.response import Response, Summary
+from sbi_vm.simulators.vector_meson.runs import Columns, Run, clas12_runs
+
+__all__ = ["VectorMesonSimulator"]
+
+_COVARIANCE_ROWS = 2**14  # about 1% on the covariance; the mean uses every row
+_CHUNK_ELEMENTS = 2**21
+
+
+class VectorMesonSimulator:
+    """Detector-level features of one kinematic bin, as a function of the amplitudes.
+
+    x holds the angular moments at each beam energy, then each energy's rate, each energy's mean
+    ε, the beam polarization and, if there is one, the target polarization: 76, 149 or 293 numbers
+    by default. Yields are Poisson. Given the yield, the moments are Gaussian with the covariance
+    of that many events, which needs a few hundred events per energy to be accurate.
+
+    Args:
+        tier: "unpolarized", "longitudinal" or "full".
+        events: the expected number of events in all runs together, for isotropic decays with
+            σ_T + εσ_L = 1. It sets `luminosity`, which is the same for every run.
+        detector: a toy detector; CLAS12-like by default.
+        runs: beam and target settings; the paper's by default.
+        mc: an accepted Monte Carlo sample for each run, in place of the toy detector.
+    """
+
+    def __init__(
+        self,
+        tier: str = "unpolarized",
+        events: float = 10_000,
+        detector: ToyDetector | None = None,
+        runs: Sequence[Run] | None = None,
+        mc: Sequence[Columns] | None = None,
+    ) -> None:
+        self.tier: Tier = get_tier(tier)
+        self.runs = list(runs or clas12_runs(self.tier, "photon"))
+        self.detector = detector or ToyDetector()
+        if not events > 0:
+            raise ValueError(f"events must be positive, not {events}.")
+        if mc is not None and len(mc) != len(self.runs):
+            raise ValueError(f"Give one MC sample for each of the {len(self.runs)} runs.")
+        self._summary = Summary(self.tier, angles_only=True)
+        energies = sorted({run.beam_energy for run in self.runs})
+        self._energy_index = torch.tensor([energies.index(run.beam_energy) for run in self.runs])
+
+        per_run = [
+            _toy_moments(run, self.detector, self.tier)
+            if mc is None
+            else _moments(mc[index], run, self.tier)
+            for index, run in enumerate(self.runs)
+        ]
+        first, second, weighted_epsilon = (self._by_energy(p) for p in zip(*per_run, strict=True))
+        self.luminosity = events / float(first[:, 0, 0].sum())
+        self.mean_matrix = self.luminosity * first
+        self.covariance_tensor = self.luminosity * second
+        polarizations = [max(run.beam_polarization for run in self.runs)]
+        if self.tier.name != "unpolarized":
+            polarizations.append(max(run.target_polarization for run in self.runs))
+        self._conditions = torch.cat(
+            [weighted_epsilon / first[:, 0, 0], torch.tensor(polarizations)]
+        ).float()
+
+    def _by_energy(self, per_run: Sequence[Tensor]) -> Tensor:
+        stacked = torch.stack(list(per_run))
+        total = stacked.new_zeros(int(self._energy_index.max()) + 1, *stacked.shape[1:])
+        return total.index_add(0, self._energy_index, stacked)
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        """One noisy x for each row of theta."""
+        theta = torch.as_tensor(theta, dtype=torch.float32)
+        c = bilinears(self.tier.amplitudes(theta), self.tier).reshape(-1, self.tier.num_bilinears)
+        first = self.mean_matrix.to(c)
+        second = self.covariance_tensor.to(c).transpose(0, 1).contiguous()
+        rows = max(1, _CHUNK_ELEMENTS // second[0].numel())
+        sums = torch.cat([_draw_sums(chunk, first, second) for chunk in c.split(rows)])
+        x = self._features(sums)
+        return x.reshape(*theta.shape[:-1], x.shape[-1])
+
+    def summarize(self, data: Sequence[Columns]) -> Tensor:
+        """The x of real or generated events, given as one set of columns for each run."""
+        sums = [
+            self._summary.total(
+                run.events(columns), columns.get("weight", torch.ones_like(columns["cos_theta"]))
+            )
+            for run, columns in zip(self.runs, data, strict=True)
+        ]
+        return self._features(self._by_energy(sums)[None].float())[0]
+
+    def sums(self, x: Tensor) -> Tensor:
+        """Undo the normalization of one x. Each energy's row has mean `mean_matrix @ c`."""
+        energies, size, _ = self.mean_matrix.shape
+        moments, rates, _ = (
+            x.double().flatten().tensor_split([energies * (size - 1), energies * size])
+        )
+        counts = (rates * self.mean_matrix[:, 0, 0])[:, None]
+        return torch.cat([counts, counts * moments.view(energies, -1)], 1)
+
+    def _features(self, sums: Tensor) -> Tensor:
+        counts = sums[..., :1]
+        moments = sums[..., 1:] / counts.clamp(min=1)
+        rates = counts[..., 0] / self.mean_matrix[:, 0, 0].to(sums)
+        conditions = self._conditions.to(sums).expand(len(sums), -1)
+        return torch.cat([moments.flatten(1), rates, conditions], 1)
+
+
+def _draw_sums(c: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    mean = torch.einsum("efj,bj->bef", first, c)
+    expected = mean[..., :1]
+    counts = torch.poisson(expected.detach().clamp(min=0).nan_to_num())
+    products = (c @ second.flatten(1)).view(len(c), *second.shape[1:])
+    products = products / products[..., :1, :1].clamp(min=1e-30)
+    # The ridge serves moments that are always zero, such as helicity moments at P_b = 0.
+    products.diagonal(dim1=-2, dim2=-1).add_(1e-6)
+    # Since f₀ = 1, the factor's later columns give the covariance at a fixed number of events.
+    factor = torch.linalg.cholesky_ex(products).L
+    noise = torch.randn_like(mean)
+    noise[..., 0] = 0
+    fluctuation = (factor * noise[..., None, :]).sum(-1)
+    return counts * mean / expected.clamp(min=1e-30) + counts.sqrt() * fluctuation
+
+
+def _moments(mc: Columns, run: Run, tier: Tier) -> tuple[Tensor, Tensor, Tensor]:
+    """Per unit luminosity: the mean matrix, the covariance tensor and the yield-weighted ε."""
+    response = Response.from_monte_carlo({k: v.float() for k, v in mc.items()}, run, tier)
+    summary = Summary(tier, angles_only=True)
+    return (
+        response.fold(summary, torch.zeros(tier.num_bilinears)).matrix,
+        response.thinned(_COVARIANCE_ROWS).second_moments(summary),
+        (response.weight * response.true.epsilon).sum().double() / (4 * torch.pi),
+    )
+
+
+@cache
+def _toy_moments(run: Run, detector: ToyDetector, tier: Tier) -> tuple[Tensor, Tensor, Tensor]:
+    return _moments(EventGenerator(run, detector).quadrature(), run, tier)
