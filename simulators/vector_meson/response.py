@@ -183,6 +183,17 @@ class Response:
             finite_mc += contribution @ contribution.T
         return Folded(matrix, poisson, finite_mc)
 
+    def regression_moments(self) -> tuple[Tensor, Tensor]:
+        """Σ weight · g(reconstructed) times g(true)ᵀ, and times g(reconstructed)ᵀ."""
+        size, classes = self.tier.num_bilinears, self._classes
+        crossed, squared = torch.zeros(2, size, size, dtype=torch.float64)
+        for rows in _chunks(len(self)):
+            f, g = basis(self.reconstructed[rows], self.tier), basis(self.true[rows], self.tier)
+            weight = self.shares[:, None] * self.weight[rows]
+            crossed += self._outer(f, classes, g, classes, weight)
+            squared += self._outer(f, classes, f, classes, weight)
+        return crossed, squared
+
     def second_moments(self, summary: Summary) -> Tensor:
         """The Poisson covariance for each bilinear in turn, of a summary with no reference."""
         size, classes = len(summary.indices), self._classes[summary.indices]

@@ -1,0 +1,17 @@
+"""The error that bad input raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+__all__ = ["InputError", "suggestion"]
+
+
+class InputError(ValueError):
+    """Something in a user's files or settings. The message names it, and says what to do."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or else lists them all."""
+    choices = list(choices)
+    closest = get_close_matches(word, choices, n=1)
+    return f"Did you mean '{closest[0]}'?" if closest else f"Choose from: {', '.join(choices)}."

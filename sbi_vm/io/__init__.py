@@ -1,0 +1,1 @@
+"""Reading tables and writing results. These know no physics."""

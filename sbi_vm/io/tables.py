@@ -1,0 +1,159 @@
+"""One reader for every table that users bring."""
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from sbi_vm.errors import InputError
+
+__all__ = ["Source", "Table", "read_table"]
+
+Source = str | Path | pd.DataFrame
+
+_SEPARATORS = (",", ";", "\t", "|", r"\s+")
+_HEADER_SEARCH_LINES = 200
+
+
+@dataclass(frozen=True)
+class Table:
+    """A frame with the project's column names. Its index counts the data rows from 1."""
+
+    label: str
+    frame: pd.DataFrame
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.frame.columns
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def require(
+        self, name: str, remedy: str = "Add it, or rename the column that holds it."
+    ) -> None:
+        if name not in self:
+            found = ", ".join(map(str, self.frame.columns[:30]))
+            raise InputError(f"{self.label}: column '{name}' is missing (found: {found}). {remedy}")
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column as floats, with NaN for every cell that is not a number."""
+        self.require(name)
+        column = self.frame[name]
+        if not pd.api.types.is_numeric_dtype(column):
+            text = column.astype(str).str.strip().str.replace(",", ".").str.replace("−", "-")
+            column = pd.to_numeric(text, errors="coerce")
+        return column.to_numpy(dtype=float, na_value=np.nan, copy=True)
+
+    def words(self, name: str) -> list[str]:
+        self.require(name)
+        return [str(cell).strip() for cell in self.frame[name]]
+
+    def error(self, name: str, rows: np.ndarray, problem: str) -> InputError:
+        """An error that shows the first of the offending rows, given by their positions."""
+        cell = self.frame[name].iloc[rows[0]]
+        shown = "NaN or empty" if pd.isna(cell) else f"'{cell}'"
+        others = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
+        row = self.frame.index[rows[0]]
+        return InputError(
+            f"{self.label}: column '{name}' is {shown} in data row {row}{others}. {problem}"
+        )
+
+    def finite(self, name: str, rows: np.ndarray | None = None) -> np.ndarray:
+        """The numbers of a column, or of some of its rows, which must all be finite."""
+        rows = np.arange(len(self)) if rows is None else rows
+        values = self.numbers(name)[rows]
+        if not np.isfinite(values).all():
+            problem = "It must be a finite number: correct or remove such rows."
+            raise self.error(name, rows[~np.isfinite(values)], problem)
+        return values
+
+
+def read_table(
+    source: Source,
+    known: Collection[str],
+    renames: Mapping[str, str] | None = None,
+    frame_label: str = "the DataFrame",
+) -> Table:
+    """Read CSV, Parquet or a DataFrame.
+
+    Args:
+        known: column names to recognize, whatever their letter case and surrounding spaces.
+        renames: the user's own column names, mapped to known ones.
+    """
+    spellings = {name.lower(): name for name in known}
+    spellings |= {theirs.strip().lower(): ours for theirs, ours in (renames or {}).items()}
+    if isinstance(source, pd.DataFrame):
+        label, frame = frame_label, source
+    else:
+        label, frame = str(source), _read_file(Path(source), spellings)
+    names = [str(name).strip() for name in frame.columns]
+    # An exact name wins over one that differs in case, so that 'W' and 'w' can both be there.
+    ours = [spellings.get(name.lower(), name) for name in names]
+    ours = [
+        old if new in names and old.lower() == new.lower() else new
+        for old, new in zip(names, ours, strict=True)
+    ]
+    for name in known:
+        if ours.count(name) > 1:
+            raise InputError(f"{label}: more than one column stands for '{name}'. Keep only one.")
+    frame = frame.set_axis(ours, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
+    return Table(label, frame)
+
+
+def _read_file(path: Path, spellings: Collection[str]) -> pd.DataFrame:
+    try:
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return pd.read_parquet(path)
+        return _read_csv(path, spellings)
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: no such file. Check the path.") from error
+    except (OSError, ValueError, pd.errors.ParserWarning) as error:
+        raise InputError(
+            f"{path}: cannot be read as a table ({str(error).strip()}). Save it as Parquet, or as "
+            "CSV with the same number of fields in every row."
+        ) from error
+
+
+def _read_csv(path: Path, spellings: Collection[str]) -> pd.DataFrame:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        splits = [
+            (number, separator, _fields(line, separator))
+            for number, line in enumerate(islice(file, _HEADER_SEARCH_LINES))
+            for separator in _SEPARATORS
+        ]
+        # Titles and comments may mention columns, but the header names the most, and comes last.
+        scores = [(sum(f.lower() in spellings for f in fields), n) for n, _, fields in splits]
+        if not scores or max(scores)[0] == 0:
+            raise InputError(
+                f"{path}: no header line with a known column name was found. The file must be "
+                f"Parquet or UTF-8 text, with columns such as {', '.join(islice(spellings, 4))}."
+            )
+        header_line, separator, names = splits[scores.index(max(scores))]
+        file.seek(0)
+        for _ in range(header_line + 1):
+            file.readline()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", pd.errors.ParserWarning)
+            frame = pd.read_csv(
+                file,
+                sep=separator,
+                names=range(len(names)),
+                index_col=False,
+                comment="#",
+                skipinitialspace=True,
+                low_memory=False,
+            )
+    return frame.set_axis(names, axis=1).dropna(how="all")
+
+
+def _fields(line: str, separator: str) -> list[str]:
+    pattern = separator if len(separator) > 1 else re.escape(separator)
+    line = line.lstrip("# ").rstrip("\r\n ")
+    return [field.strip().strip('"').strip() for field in re.split(pattern, line)]

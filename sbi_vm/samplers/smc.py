@@ -1,0 +1,121 @@
+"""Tempered sequential Monte Carlo, followed by Markov moves until the draws have converged."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from arviz_stats.base import array_stats
+from torch import Tensor
+
+from sbi_vm.samplers.mixture import Mixture, Phases
+from sbi_vm.samplers.moves import Particles, hamiltonian_move, independent_move, jump_move
+from sbi_vm.samplers.target import Target
+
+__all__ = ["CHAINS", "DILUTION", "SMCResult", "sample_smc"]
+
+CHAINS = 4
+DILUTION = 0.25
+_KEPT_SWEEPS = 8
+_SURVIVING_FRACTION = 0.6
+_MAX_RHAT = 1.02
+_TEMPERING_STEPS, _FINAL_STEPS = 8, 24
+_THINNINGS = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class SMCResult:
+    """Draws (columns), ordered so that `CHAINS` equal parts are chains in ArviZ's sense.
+
+    Attributes:
+        diluted: draws with the likelihood raised to the power `DILUTION`.
+        mode: each draw's mode, from 0 for the heaviest.
+        ess, rhat: the worst over the monitored quantities.
+    """
+
+    draws: Tensor
+    log_likelihood: Tensor
+    diluted: Tensor
+    mode: Tensor
+    ess: float
+    rhat: float
+    converged: bool
+
+
+def _next_beta(log_likelihood: Tensor, beta: float) -> float:
+    """The largest step that keeps enough of the effective sample, stopping at `DILUTION`."""
+    limit = DILUTION if beta < DILUTION else 1.0
+    steps = (limit - beta) * torch.logspace(-12, 0, 240, dtype=torch.float64)
+    weights = (steps[:, None] * log_likelihood).softmax(1)
+    allowed = int((weights.square().sum(1) * len(log_likelihood) < 1 / _SURVIVING_FRACTION).sum())
+    return limit if allowed == len(steps) else beta + float(steps[max(allowed - 1, 0)])
+
+
+def _resample(weights: Tensor) -> Tensor:
+    """Systematic resampling, for weights with mean one. Copies stay next to each other."""
+    positions = torch.arange(len(weights)) + torch.rand(())
+    return torch.searchsorted(weights.cumsum(0), positions).clamp(max=len(weights) - 1)
+
+
+def _sweep(
+    target: Target, particles: Particles, beta: float, mixture: Mixture, max_steps: int
+) -> Particles:
+    particles = jump_move(target, particles, beta)
+    particles = hamiltonian_move(target, particles, beta, mixture, max_steps)
+    particles = jump_move(target, particles, beta)
+    return independent_move(target, particles, beta, mixture)
+
+
+def _record(
+    target: Target, particles: Particles, beta: float, mixture: Mixture, sweeps: int, thinning: int
+) -> tuple[Particles, Tensor, Tensor]:
+    """The last state, then draws and their log likelihoods with each particle's history together."""
+    history = []
+    for _ in range(sweeps):
+        for _ in range(thinning):
+            particles = _sweep(target, particles, beta, mixture, _FINAL_STEPS)
+        history.append(particles)
+    draws = torch.stack([state.z for state in history], -1).flatten(1)
+    return particles, draws, torch.stack([s.log_likelihood for s in history], -1).flatten()
+
+
+def _convergence(quantities: Tensor) -> tuple[float, float]:
+    chains = quantities.T.reshape(quantities.shape[1], CHAINS, -1).double().numpy()
+    ess, rhat = array_stats.ess(chains, method="mean"), array_stats.rhat(chains, method="split")
+    return float(np.min(ess)), float(np.max(rhat))
+
+
+@torch.no_grad()
+def sample_smc(target: Target, num_particles: int = 512, min_ess: float = 1000) -> SMCResult:
+    """Draw from a posterior that may have several modes, funnels and free phases.
+
+    The result holds eight draws per particle. They are taken further and further apart until
+    every monitored quantity has `min_ess` effective draws, or a limit is reached.
+    """
+    z = target.sample_prior(num_particles)
+    particles = Particles.at(target, z, torch.full((num_particles,), 0.3))
+    ones = torch.ones(num_particles)
+    mixture = Mixture.fit(Phases(target.phase_groups), z, ones[None], z.T[:1])
+
+    beta = 0.0
+    while beta < 1:
+        previous, beta = beta, _next_beta(particles.log_likelihood, beta)
+        weights = num_particles * ((beta - previous) * particles.log_likelihood).softmax(0)
+        mixture = mixture.adapt(particles.z, weights)
+        particles = _sweep(target, particles[_resample(weights)], beta, mixture, _TEMPERING_STEPS)
+        if beta == DILUTION:
+            particles, diluted, _ = _record(target, particles, beta, mixture, 3, 1)
+
+    particles, draws, _ = _record(target, particles, 1.0, mixture, 3, 1)
+    for thinning in _THINNINGS:
+        for _ in range(2):
+            mixture = mixture.adapt(
+                draws, torch.ones(draws.shape[1]) * 2 * num_particles / draws.shape[1]
+            )
+        particles, draws, log_likelihood = _record(
+            target, particles, 1.0, mixture, _KEPT_SWEEPS, thinning
+        )
+        ess, rhat = _convergence(target.monitor(draws))
+        converged = ess >= min_ess and rhat <= _MAX_RHAT
+        if converged:
+            break
+    return SMCResult(draws, log_likelihood, diluted, mixture.modes(draws), ess, rhat, converged)
