@@ -20,6 +20,11 @@ class DDPMPosterior(DirectPosterior):
 
     posterior_estimator: DiffusionEstimator
 
+    def __init__(
+        self, estimator: DiffusionEstimator, prior: Distribution, device: str | None = None
+    ) -> None:
+        super().__init__(estimator, prior, device=device, enable_transform=False)
+
     def sample(
         self,
         sample_shape: Any = (),
@@ -82,7 +87,7 @@ class DDPMPosterior(DirectPosterior):
             observation, feature = outside.nonzero()[0].tolist()
             warnings.warn(
                 f"Feature {feature} of observation {observation} lies outside the training "
-                "simulations, so its posterior cannot be trusted. Train on simulations that cover it.",
+                "simulations, so its posterior cannot be trusted. Widen the simulations.",
                 stacklevel=3,
             )
         return x

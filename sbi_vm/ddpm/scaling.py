@@ -28,10 +28,10 @@ class RobustScaler(nn.Module):
             rows.nan_to_num(-torch.inf).amax(0),
         )
         sample = rows[torch.randperm(len(rows))[:_ROWS]]
-        low, self.centre, high = sample.nanquantile(rows.new_tensor([0.025, 0.5, 0.975]), 0)
+        low, centre, high = sample.nanquantile(rows.new_tensor([0.025, 0.5, 0.975]), 0)
         # Features that are nearly always the same fall back on their range, and constants on 1.
         scale = torch.where(high > low, (high - low) / 4, self.high - self.low)
-        self.scale = torch.where(scale > 0, scale, 1)
+        self.centre, self.scale = centre.clone(), torch.where(scale > 0, scale, 1)
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.centre) / self.scale

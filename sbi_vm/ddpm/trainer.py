@@ -46,6 +46,8 @@ class DDPM(PosteriorEstimatorTrainer):
         config: a `DDPMConfig`, or the name of a preset: "default" or "paper".
     """
 
+    _neural_net: DiffusionEstimator | None
+
     def __init__(
         self,
         prior: Distribution | None = None,
@@ -152,6 +154,6 @@ class DDPM(PosteriorEstimatorTrainer):
             raise RuntimeError("Nothing has been trained. Call train() before build_posterior().")
         changes = {"sampler": sampler, "sampling_steps": sampling_steps}
         changes = {key: value for key, value in changes.items() if value is not None}
-        estimator.config = DDPMConfig(**(estimator.config.model_dump() | changes))
+        estimator.config = DDPMConfig.model_validate(estimator.config.model_dump() | changes)
         self._posterior = DDPMPosterior(estimator, self._prior, device=self._device)
         return self._posterior

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,8 @@ Source = str | Path | pd.DataFrame
 
 _SEPARATORS = (",", ";", "\t", "|", r"\s+")
 _HEADER_SEARCH_LINES = 200
+# A spreadsheet's error values start with # too, and are data.
+_COMMENT_LINE = re.compile(r"\n *#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?).*")
 
 
 @dataclass(frozen=True)
@@ -137,19 +140,20 @@ def _read_csv(path: Path, spellings: Collection[str]) -> pd.DataFrame:
             )
         header_line, separator, names = splits[scores.index(max(scores))]
         file.seek(0)
-        for _ in range(header_line + 1):
-            file.readline()
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", pd.errors.ParserWarning)
-            frame = pd.read_csv(
-                file,
-                sep=separator,
-                names=range(len(names)),
-                index_col=False,
-                comment="#",
-                skipinitialspace=True,
-                low_memory=False,
-            )
+        body = "\n" + "".join(islice(file, header_line + 1, None))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        frame = pd.read_csv(
+            BytesIO(_COMMENT_LINE.sub("", body).encode()),
+            sep=separator,
+            names=range(len(names)),
+            index_col=False,
+            skipinitialspace=True,
+            low_memory=False,
+            # Only blank rows are dropped. One that says "nan" is reported.
+            keep_default_na=False,
+            na_values=[""],
+        )
     return frame.set_axis(names, axis=1).dropna(how="all")
 
 

@@ -64,7 +64,7 @@ class Mixture:
     def fit(cls, phases: Phases, z: Tensor, shares: Tensor, means: Tensor) -> "Mixture":
         """One M step. `shares[k, n]` is the weight that point n gives to component k."""
         members = shares.sum(1)
-        kept = members >= min(_MIN_MEMBERS, members.max())
+        kept = members >= members.max().clamp(max=_MIN_MEMBERS)
         shares, members = shares[kept] / members[kept, None], members[kept, None, None]
         aligned, cos, sin = phases.align(z, phases.axes(means[kept]))
         # The prior may care about the phases between groups, so keep them typical.
@@ -76,9 +76,10 @@ class Mixture:
         centred = phases.align(z, axes)[0] - means[..., None]
         covariance = ((centred * shares[:, None]) @ centred.mT).double()
         identity = torch.eye(len(z), dtype=torch.float64)
-        # Few members give a singular covariance; the ridge fades as 1/members².
-        variance = covariance.diagonal(dim1=1, dim2=2).median(1).values[:, None, None]
-        covariance += (variance * (len(z) / members) ** 2 / 100 + 1e-12) * identity
+        # Few members give a singular covariance, and rounding can make it indefinite.
+        variances = covariance.diagonal(dim1=1, dim2=2)[..., None, None]
+        scarcity = variances.median(1).values * (len(z) / members) ** 2 / 100
+        covariance += (scarcity + 1e-6 * variances.sum(1) + 1e-12) * identity
         across = torch.nn.functional.normalize(axes[1].double(), dim=-1)
         off_slice = across.mT @ across
         on_slice = identity - off_slice
@@ -132,7 +133,7 @@ class Mixture:
         return Mixture.fit(self.phases, z, shares, torch.cat([self.means, self.means[[chosen]]]))
 
     def modes(self, z: Tensor) -> Tensor:
-        """A label for each point, from 0 for the heaviest mode. Overlapping components share one."""
+        """Each point's mode, from 0 for the heaviest. Overlapping components form one mode."""
         shares = self.log_terms(z).softmax(0)
         overlap = shares @ shares.T / shares.sum(1, keepdim=True).clamp(min=1)
         count, merged = connected_components((overlap > 0.01).numpy(), directed=False)

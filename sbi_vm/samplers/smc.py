@@ -11,10 +11,9 @@ from sbi_vm.samplers.mixture import Mixture, Phases
 from sbi_vm.samplers.moves import Particles, hamiltonian_move, independent_move, jump_move
 from sbi_vm.samplers.target import Target
 
-__all__ = ["CHAINS", "DILUTION", "SMCResult", "sample_smc"]
+__all__ = ["CHAINS", "SMCResult", "sample_smc"]
 
 CHAINS = 4
-DILUTION = 0.25
 _KEPT_SWEEPS = 8
 _SURVIVING_FRACTION = 0.6
 _MAX_RHAT = 1.02
@@ -27,14 +26,12 @@ class SMCResult:
     """Draws (columns), ordered so that `CHAINS` equal parts are chains in ArviZ's sense.
 
     Attributes:
-        diluted: draws with the likelihood raised to the power `DILUTION`.
         mode: each draw's mode, from 0 for the heaviest.
         ess, rhat: the worst over the monitored quantities.
     """
 
     draws: Tensor
     log_likelihood: Tensor
-    diluted: Tensor
     mode: Tensor
     ess: float
     rhat: float
@@ -42,12 +39,11 @@ class SMCResult:
 
 
 def _next_beta(log_likelihood: Tensor, beta: float) -> float:
-    """The largest step that keeps enough of the effective sample, stopping at `DILUTION`."""
-    limit = DILUTION if beta < DILUTION else 1.0
-    steps = (limit - beta) * torch.logspace(-12, 0, 240, dtype=torch.float64)
+    """The largest step that keeps enough of the effective sample."""
+    steps = (1 - beta) * torch.logspace(-12, 0, 240, dtype=torch.float64)
     weights = (steps[:, None] * log_likelihood).softmax(1)
     allowed = int((weights.square().sum(1) * len(log_likelihood) < 1 / _SURVIVING_FRACTION).sum())
-    return limit if allowed == len(steps) else beta + float(steps[max(allowed - 1, 0)])
+    return 1.0 if allowed == len(steps) else beta + float(steps[max(allowed - 1, 0)])
 
 
 def _resample(weights: Tensor) -> Tensor:
@@ -66,13 +62,13 @@ def _sweep(
 
 
 def _record(
-    target: Target, particles: Particles, beta: float, mixture: Mixture, sweeps: int, thinning: int
+    target: Target, particles: Particles, mixture: Mixture, sweeps: int, thinning: int
 ) -> tuple[Particles, Tensor, Tensor]:
-    """The last state, then draws and their log likelihoods with each particle's history together."""
+    """The last state, then draws and their log likelihoods, ordered by particle."""
     history = []
     for _ in range(sweeps):
         for _ in range(thinning):
-            particles = _sweep(target, particles, beta, mixture, _FINAL_STEPS)
+            particles = _sweep(target, particles, 1.0, mixture, _FINAL_STEPS)
         history.append(particles)
     draws = torch.stack([state.z for state in history], -1).flatten(1)
     return particles, draws, torch.stack([s.log_likelihood for s in history], -1).flatten()
@@ -102,20 +98,18 @@ def sample_smc(target: Target, num_particles: int = 512, min_ess: float = 1000) 
         weights = num_particles * ((beta - previous) * particles.log_likelihood).softmax(0)
         mixture = mixture.adapt(particles.z, weights)
         particles = _sweep(target, particles[_resample(weights)], beta, mixture, _TEMPERING_STEPS)
-        if beta == DILUTION:
-            particles, diluted, _ = _record(target, particles, beta, mixture, 3, 1)
 
-    particles, draws, _ = _record(target, particles, 1.0, mixture, 3, 1)
+    particles, draws, _ = _record(target, particles, mixture, 3, 1)
     for thinning in _THINNINGS:
         for _ in range(2):
             mixture = mixture.adapt(
                 draws, torch.ones(draws.shape[1]) * 2 * num_particles / draws.shape[1]
             )
         particles, draws, log_likelihood = _record(
-            target, particles, 1.0, mixture, _KEPT_SWEEPS, thinning
+            target, particles, mixture, _KEPT_SWEEPS, thinning
         )
         ess, rhat = _convergence(target.monitor(draws))
         converged = ess >= min_ess and rhat <= _MAX_RHAT
         if converged:
             break
-    return SMCResult(draws, log_likelihood, diluted, mixture.modes(draws), ess, rhat, converged)
+    return SMCResult(draws, log_likelihood, mixture.modes(draws), ess, rhat, converged)

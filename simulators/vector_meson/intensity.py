@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,16 +58,20 @@ class Term(NamedTuple):
     decay: str
 
 
-def _hermitian(size: int, upper: dict[tuple[int, int], complex]) -> Tensor:
-    matrix = torch.zeros(size, size, dtype=torch.complex128)
-    for (row, column), value in upper.items():
-        matrix[row, column], matrix[column, row] = value, value.conjugate()
-    return matrix
+_UpperTriangles = dict[str, dict[tuple[int, int], complex]]
+
+
+def _hermitian(size: int, table: _UpperTriangles) -> Tensor:
+    matrices = np.zeros((len(table), size, size), complex)
+    for matrix, upper in zip(matrices, table.values(), strict=True):
+        for (row, column), value in upper.items():
+            matrix[row, column], matrix[column, row] = value, value.conjugate()
+    return torch.from_numpy(matrices)
 
 
 _PLUS, _ZERO, _MINUS = range(3)
 _MIXED = 1 / math.sqrt(8)
-_DECAY = {
+_DECAY: _UpperTriangles = {
     "1": {(_PLUS, _PLUS): 1, (_ZERO, _ZERO): 1, (_MINUS, _MINUS): 1},
     "P2": {(_PLUS, _PLUS): -1, (_ZERO, _ZERO): 2, (_MINUS, _MINUS): -1},
     "cos": {(_PLUS, _ZERO): -3 * _MIXED, (_MINUS, _ZERO): 3 * _MIXED},
@@ -75,7 +80,7 @@ _DECAY = {
     "sin2": {(_PLUS, _MINUS): -1.5j},
 }
 # Named by Schilling and Wolf's index α.
-_PHOTON = {
+_PHOTON: _UpperTriangles = {
     "0": {(_PLUS, _PLUS): 0.5, (_MINUS, _MINUS): 0.5},
     "4": {(_ZERO, _ZERO): 1},
     "1": {(_PLUS, _MINUS): 0.5},
@@ -87,7 +92,7 @@ _PHOTON = {
     "8": {(_PLUS, _ZERO): 1j * _MIXED, (_MINUS, _ZERO): -1j * _MIXED},
 }
 # Named by the family of structure functions that each one selects.
-_TARGET = {
+_TARGET: _UpperTriangles = {
     "u": {(0, 0): 0.5, (1, 1): 0.5},
     "l": {(0, 0): -0.5, (1, 1): 0.5},
     "s": {(0, 1): -0.5},
@@ -143,10 +148,7 @@ def _hermitian_forms() -> dict[Term, Tensor]:
     recoil_up = torch.stack([T[:, 0] + U[:, 0], U[:, 1] - T[:, 1]], 1)
     recoil_down = torch.stack([T[:, 1] + U[:, 1], T[:, 0] - U[:, 0]], 1)
     F = torch.stack([recoil_up, recoil_down], 1)
-    target, photon, decay = (
-        torch.stack([_hermitian(size, upper) for upper in table.values()])  # type: ignore[attr-defined]
-        for size, table in ((2, _TARGET), (3, _PHOTON), (3, _DECAY))
-    )
+    target, photon, decay = _hermitian(2, _TARGET), _hermitian(3, _PHOTON), _hermitian(3, _DECAY)
     contracted = torch.einsum("pslmn,alL,bnN,cmM->abcpsLMN", F, target, photon, decay)
     forms = torch.einsum("abcpsLMN,qsLMN->abcpq", contracted, F.conj()).flatten(0, 2)
     terms = [Term(t, p, d) for t in _TARGET for p in _PHOTON for d in _DECAY]

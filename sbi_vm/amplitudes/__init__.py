@@ -1,0 +1,1 @@
+"""The analysis that turns events or SDME tables into helicity amplitudes."""

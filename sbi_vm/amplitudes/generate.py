@@ -1,0 +1,126 @@
+"""Pseudo-data and Monte Carlo files, with settings that are ready to fit."""
+
+import math
+from itertools import pairwise
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from sbi_vm.amplitudes.quantities import Conventions, quantities
+from sbi_vm.amplitudes.settings import MesonName, TierName
+from sbi_vm.errors import InputError
+from sbi_vm.io.output import staged
+from sbi_vm.seeding import seeded
+from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
+from sbi_vm.simulators.vector_meson.events import EventGenerator
+from sbi_vm.simulators.vector_meson.gauge import fix_gauge
+from sbi_vm.simulators.vector_meson.intensity import bilinears
+from sbi_vm.simulators.vector_meson.response import Response
+from sbi_vm.simulators.vector_meson.runs import Columns, Run, clas12_runs
+
+__all__ = ["example_theta", "generate", "to_frame"]
+
+_MINUS_T_EDGES = (0.6, 0.9, 1.2, 1.5, 1.8)
+
+
+def example_theta(tier: Tier, meson: MesonName, minus_t: float) -> Tensor:
+    """Invented amplitudes of a realistic size. Only the φ has no unnatural-parity exchange."""
+    rise = math.sqrt(minus_t)
+    natural = [0.7, -0.68 + 0.2j, (0.16 - 0.04j) * rise, 0.03j * rise, (-0.05 + 0.02j) * rise**2]
+    unnatural = [0.16 + 0.08j, 0.05 - 0.03j, -0.03 + 0.02j, 0.04j]
+    flip = [0.03j, 0.06 - 0.08j, 0.05 + 0.03j, -0.02, 0.02j, 0.03, -0.02j, 0.01, 0.02]
+    amplitudes = torch.tensor([*natural, *unnatural, *(rise * value for value in flip)])
+    if meson == "phi":
+        amplitudes[5:9] = amplitudes[14:] = 0
+    amplitudes = amplitudes[: tier.num_amplitudes] * math.exp(-0.6 * (minus_t - 0.75))
+    return tier.parameters(fix_gauge(amplitudes, tier))
+
+
+def to_frame(columns: Columns) -> pd.DataFrame:
+    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
+
+
+def generate(
+    output: str | Path,
+    *,
+    tier: TierName = "unpolarized",
+    meson: MesonName = "phi",
+    events: int = 40_000,
+    mc_factor: float = 20,
+    seed: int = 0,
+    progress: bool = True,
+) -> Path:
+    """Write data (CSV), MC (Parquet), `truth.csv` and `analysis.toml`, and return the last path.
+
+    Args:
+        events: the expected number of accepted events, over all runs and four bins of |t|.
+        mc_factor: the number of accepted MC rows for each of those events.
+    """
+    if not (events > 0 and mc_factor > 0):
+        raise InputError("The number of events and the MC factor must be positive.")
+    chosen = get_tier(tier)
+    runs, cells = clas12_runs(chosen), [(-high, -low) for low, high in pairwise(_MINUS_T_EDGES)]
+    truths = [example_theta(chosen, meson, -sum(cell) / 2) for cell in cells]
+    settings = [f'meson = "{meson}"', "", "[bins]", f"minus_t = {list(_MINUS_T_EDGES)}"]
+    epsilons: list[list[Tensor]] = [[] for _ in cells]
+    with seeded(seed), staged(output) as scratch:
+        luminosity, efficiency = _luminosity_for(events, runs, chosen, truths)
+        num_generated = math.ceil(mc_factor * events / (len(runs) * len(cells) * efficiency))
+        for run in tqdm(runs, "Generating", unit="run", disable=not progress, delay=0.5):
+            generators = [EventGenerator(run, t=cell) for cell in cells]
+            data = [
+                generator.data(chosen.amplitudes(theta), luminosity)
+                for generator, theta in zip(generators, truths, strict=True)
+            ]
+            for seen, columns in zip(epsilons, data, strict=True):
+                seen.append(columns["epsilon"])
+            mc = [generator.monte_carlo(num_generated) for generator in generators]
+            name = f"{run.beam_energy}".replace(".", "p") + f"_{run.target}" * chosen.has_flip
+            pd.concat(map(to_frame, data)).to_csv(scratch / f"data_{name}.csv", index=False)
+            pd.concat(map(to_frame, mc)).to_parquet(scratch / f"mc_{name}.parquet", index=False)
+            settings += _run_table(run, name, luminosity)
+        truth = pd.concat(
+            quantities(theta[None], float(torch.cat(seen).mean()), Conventions(chosen, True))
+            for theta, seen in zip(truths, epsilons, strict=True)
+        )
+        long = truth.assign(bin=range(len(cells))).melt("bin", var_name="quantity")
+        long.sort_values("bin", kind="stable").to_csv(scratch / "truth.csv", index=False)
+        (scratch / "analysis.toml").write_text("\n".join(settings) + "\n", "utf-8")
+        if taken := sorted(f.name for f in scratch.iterdir() if (Path(output) / f.name).exists()):
+            raise InputError(
+                f"{Path(output) / taken[0]} exists already, and could be real input. "
+                "Remove it, or choose another output folder."
+            )
+    return Path(output) / "analysis.toml"
+
+
+def _luminosity_for(
+    events: int, runs: list[Run], tier: Tier, truths: list[Tensor]
+) -> tuple[float, float]:
+    """The luminosity per run that gives this many events, and the mean acceptance."""
+    c = bilinears(tier.amplitudes(torch.stack(truths).double()), tier).sum(0)
+    yields = torch.stack(
+        [
+            Response.from_monte_carlo(EventGenerator(r).quadrature(4096), r, tier).yields
+            for r in runs
+        ]
+    )
+    return float(f"{events / (yields @ c).sum():.4g}"), float(yields[:, 0].mean())
+
+
+def _run_table(run: Run, name: str, luminosity: float) -> list[str]:
+    lines = [
+        "",
+        "[[run]]",
+        f'data = "data_{name}.csv"',
+        f'mc = "mc_{name}.parquet"',
+        f"beam_energy = {run.beam_energy}",
+        f"beam_polarization = {run.beam_polarization}",
+        f"luminosity = {luminosity}",
+    ]
+    if run.target != "unpolarized":
+        lines += [f'target = "{run.target}"', f"target_polarization = {run.target_polarization}"]
+    return lines

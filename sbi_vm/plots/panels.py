@@ -1,0 +1,106 @@
+"""Grids of small panels, one for each quantity."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import corner
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+__all__ = ["corner_plot", "grid", "trends"]
+
+Label = Callable[[str], str]
+
+
+def grid(count: int, columns: int = 4, height: float = 2.0) -> tuple[Figure, list[Axes]]:
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(max(2.7 * columns, 6), height * rows + 0.6), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label) -> Figure:
+    """Medians with 68% intervals against `x`, in one colour for each `series`.
+
+    `table` has the columns of a summary, and may add `measured` and `measured_error`.
+    """
+    figure, panels = grid(len(names))
+    series = list(dict.fromkeys(table["series"]))
+    step = 0.015 * (np.ptp(table["x"]) or 1)
+    for name, axes in zip(names, panels, strict=True):
+        rows = table[table["quantity"] == name]
+        for index, key in enumerate(series):
+            _draw_series(axes, rows[rows["series"] == key], index * step, f"C{index}")
+        if "measured" in rows:
+            axes.errorbar(
+                rows["x"] - 2 * step, rows["measured"], rows["measured_error"], fmt="ks", ms=3, lw=1
+            )
+        if axes.get_ylim()[0] < 0 < axes.get_ylim()[1]:
+            axes.axhline(0, color="0.8", lw=0.8, zorder=0)
+        axes.set_title(label(name), fontsize=11)
+        axes.tick_params(labelsize=8)
+    figure.supxlabel(x_label)
+    keys: dict[str, dict[str, Any]] = {
+        key: {"marker": "o", "color": f"C{i}"} for i, key in enumerate(series)
+    }
+    shown = table[table["quantity"].isin(names)]
+    if shown["prior_dominated"].any():
+        keys["interval set mainly by the prior"] = {"marker": "o", "color": "0.3", "mfc": "white"}
+    if (shown["upper_limit"].notna() & shown["quantity"].str.startswith("abs_")).any():
+        keys["95% upper limit"] = {"marker": "v", "color": "0.3"}
+    if "measured" in shown and shown["measured"].notna().any():
+        keys["input"] = {"marker": "s", "color": "k", "ms": 3}
+    handles = [Line2D([], [], ls="", label=key, **style) for key, style in keys.items()]
+    figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def _draw_series(axes: Axes, rows: pd.DataFrame, shift: float, colour: str) -> None:
+    for row in rows.to_dict("records"):
+        face, x = "white" if row["prior_dominated"] else colour, row["x"] + shift
+        if row["quantity"].startswith("abs_") and not math.isnan(row["upper_limit"]):
+            axes.plot([x, x], [0, row["upper_limit"]], color=colour, lw=0.8, ls=":")
+            axes.plot(x, row["upper_limit"], "v", color=colour, mfc=face)
+        else:
+            axes.plot([x, x], [row["q16"], row["q84"]], color=colour)
+            axes.plot(x, row["q50"], "o", color=colour, mfc=face, ms=4.5)
+
+
+def corner_plot(
+    samples: Mapping[str, pd.DataFrame], label: Label, truth: Sequence[float] | None = None
+) -> Figure:
+    """68% and 95% contours of one or more named samples with the same columns."""
+    pooled = pd.concat(samples.values())
+    low, high = np.quantile(pooled, [0.001, 0.999], axis=0)
+    if truth is not None:
+        low, high = np.minimum(low, truth), np.maximum(high, truth)
+    side = 1.5 * len(low) + 0.8
+    figure = Figure(figsize=(side, side))
+    for index, frame in enumerate(samples.values()):
+        corner.corner(
+            frame.to_numpy(),
+            fig=figure,
+            labels=[label(name) for name in frame.columns],
+            range=list(zip(low, high, strict=True)),
+            truths=truth,
+            truth_color="k",
+            color=f"C{index}",
+            levels=(0.68, 0.95),
+            smooth=1.0,
+            plot_datapoints=False,
+            plot_density=False,
+            no_fill_contours=True,
+            max_n_ticks=3,
+            hist_kwargs={"density": True},
+            quiet=True,
+        )
+    handles = [Line2D([], [], color=f"C{i}", label=name) for i, name in enumerate(samples)]
+    if truth is not None:
+        handles.append(Line2D([], [], color="k", label="truth"))
+    figure.legend(handles=handles, loc="upper right", frameon=False, fontsize=12)
+    figure.subplots_adjust(left=0.11, bottom=0.11)
+    return figure

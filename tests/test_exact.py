@@ -1,0 +1,157 @@
+"""The sampler and the likelihoods, against answers that are found another way."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from sbi_vm.amplitudes.event_likelihood import RunSample, event_likelihood
+from sbi_vm.amplitudes.exact import exact_posterior
+from sbi_vm.amplitudes.generate import example_theta
+from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, UnbinnedLikelihood
+from sbi_vm.amplitudes.profile import prior_fractions
+from sbi_vm.amplitudes.simulator_likelihood import simulator_likelihood
+from sbi_vm.priors import AmplitudePrior
+from sbi_vm.simulators import VectorMesonSimulator
+from sbi_vm.simulators.vector_meson.amplitudes import TIERS
+from sbi_vm.simulators.vector_meson.detectors import ToyDetector
+from sbi_vm.simulators.vector_meson.events import EventGenerator
+from sbi_vm.simulators.vector_meson.intensity import bilinears
+from sbi_vm.simulators.vector_meson.response import Response
+from sbi_vm.simulators.vector_meson.runs import Run, clas12_runs
+
+UNPOLARIZED = TIERS["unpolarized"]
+BLURRED = ToyDetector(cos_theta_resolution=0.15, azimuth_resolution=0.25)
+
+
+def samples(tier, theta, luminosity, detector=BLURRED, num_generated=60_000):
+    found = []
+    for run in clas12_runs(tier):
+        generator = EventGenerator(run, detector)
+        data = generator.data(tier.amplitudes(theta), luminosity)
+        mc = generator.monte_carlo(num_generated)
+        response = Response.from_monte_carlo(mc, run, tier, luminosity)
+        found.append(RunSample(run.events(data), torch.ones(len(data["t"])), response))
+    return found
+
+
+@pytest.mark.parametrize("kind", ["hierarchical", "box"])
+def test_sampler_matches_importance_sampling_from_the_prior(tier, kind):
+    prior = AmplitudePrior(tier.name, kind, scale=0.4 if kind == "box" else 1)
+    truth = example_theta(tier, "rho0", 0.75).double()
+    design = torch.eye(tier.num_bilinears).double()[None] * (2.5 if kind == "box" else 1.5)
+    observed = design[0] @ bilinears(tier.amplitudes(truth), tier)
+    likelihood = GaussianLikelihood(tier, 1.0, observed, design)
+
+    def features(theta):
+        return torch.cat([theta, theta.abs().log()], 1)
+
+    theta = prior.sample((150_000,)).double()
+    weights = likelihood.log_prob(theta).softmax(0)
+    assert 1500 < 1 / weights.square().sum() < 75_000
+    draws = features(exact_posterior(likelihood, prior).theta)
+    assert ((draws.mean(0) - weights @ features(theta)) / draws.std(0)).abs().max() < 0.15
+
+
+def test_conjugate_modes_of_an_unpolarized_beam_have_equal_weight():
+    simulator = VectorMesonSimulator(events=1e6, runs=[Run(7.0), Run(10.6)])
+    x = simulator(example_theta(UNPOLARIZED, "phi", 0.75))
+    posterior = exact_posterior(simulator_likelihood(simulator, x))
+    im_T00 = posterior.theta[:, 2]
+    assert posterior.converged
+    assert posterior.mode.max() >= 1
+    assert im_T00.abs().min() > 0.1
+    assert float((im_T00 > 0).double().mean()) == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("absolute", [True, False])
+@pytest.mark.parametrize(
+    ("luminosity", "form"), [(200, UnbinnedLikelihood), (2000, GaussianLikelihood)]
+)
+def test_forms_and_their_gradients(luminosity, form, absolute):
+    theta = example_theta(UNPOLARIZED, "rho0", 0.75).double()
+    likelihood, _ = event_likelihood(samples(UNPOLARIZED, theta, luminosity), absolute)
+    assert isinstance(likelihood, form)
+    c = bilinears(UNPOLARIZED.amplitudes(theta), UNPOLARIZED)[:, None].requires_grad_()
+    value, gradient = likelihood.of_bilinears(c)
+    assert_close(gradient, torch.autograd.grad(value, c)[0])
+    unchanged = likelihood.log_prob(2 * theta) == pytest.approx(float(likelihood.log_prob(theta)))
+    assert unchanged != absolute
+
+
+def chi2_per_measurement(tier, make_samples, absolute=True, repeats=12):
+    values = []
+    for _ in range(repeats):
+        theta = AmplitudePrior(tier.name, concentration=100).sample().double()
+        likelihood, _ = event_likelihood(make_samples(theta), absolute)
+        values.append(-2 * float(likelihood.log_prob(theta)) / len(likelihood.observed))
+    return np.mean(values)
+
+
+@pytest.mark.parametrize("absolute", [True, False])
+def test_covariance_holds_with_heavy_smearing_and_little_mc(tier, absolute):
+    def make(theta):
+        return samples(tier, theta, 8000, num_generated=12_000)
+
+    repeats = 4 if tier.has_flip else 12
+    assert chi2_per_measurement(tier, make, absolute, repeats) == pytest.approx(1, abs=0.2)
+
+
+def test_covariance_holds_with_subtracted_background():
+    flat = torch.zeros(16)
+    flat[[0, 1]] = 0.5
+
+    def make(theta):
+        parts = [samples(UNPOLARIZED, t, 6000) for t in (theta, flat, flat)]
+        return [
+            RunSample(
+                type(s.events)(
+                    *map(
+                        torch.cat,
+                        zip(*(vars(p.events).values() for p in (s, b, side)), strict=True),
+                    )
+                ),
+                torch.cat([s.weight, b.weight, -side.weight]),
+                s.response,
+            )
+            for s, b, side in zip(*parts, strict=True)
+        ]
+
+    assert chi2_per_measurement(UNPOLARIZED, make) == pytest.approx(1, abs=0.2)
+
+
+def test_ignoring_resolution_fails_the_same_check():
+    def make(theta):
+        return [
+            replace(s, response=replace(s.response, true=s.response.reconstructed))
+            for s in samples(UNPOLARIZED, theta, 8000)
+        ]
+
+    assert chi2_per_measurement(UNPOLARIZED, make, repeats=3) > 3
+
+
+@pytest.mark.parametrize("luminosity", [150, 5000])
+def test_small_calibration_study(luminosity):
+    pulls = []
+    for theta in AmplitudePrior().sample((12,)):
+        likelihood, _ = event_likelihood(samples(UNPOLARIZED, theta, luminosity, ToyDetector()))
+        draws = exact_posterior(likelihood).theta
+        pulls.append((draws.mean(0) - theta) / draws.std(0))
+    assert float(torch.stack(pulls).square().mean().sqrt()) == pytest.approx(1, abs=0.2)
+
+
+def test_prior_fraction_is_the_priors_share_of_a_gaussian_precision():
+    tier = TIERS["longitudinal"]
+    theta = example_theta(tier, "rho0", 0.75).double()
+    design = 300 * torch.eye(54).double()
+    c = bilinears(tier.amplitudes(theta), tier)
+    likelihood = GaussianLikelihood(tier, 1.0, design @ c, design[None])
+    jacobian = design @ torch.func.jacrev(lambda t: bilinears(tier.amplitudes(t), tier))(theta)
+    for share in (0.0, 0.75):
+        precision = jacobian.T @ jacobian / (1 - share)
+        draws = torch.distributions.MultivariateNormal(theta, precision_matrix=precision).sample(
+            (4000,)
+        )
+        assert (prior_fractions(likelihood, draws, lambda t: t) - share).abs().max() < 0.12
