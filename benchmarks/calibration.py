@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 import torch
 from joblib import Parallel, delayed
-from toy_study import cramer_rao, experiment, varied_detector
+from toy_study import cramer_rao, experiment, luminosity_for, varied_detector
 
 from sbi_vm import fit
 from sbi_vm.priors import AmplitudePrior
@@ -23,7 +23,9 @@ def one_truth(options: argparse.Namespace, index: int) -> dict[str, np.ndarray]:
             theta[["_U" in name for name in tier.parameter_names]] = 0
         # Every other truth has the CLAS12-like detector itself.
         detector = varied_detector() if index % 2 else ToyDetector()
-        settings = experiment(tier, theta, options.events, options.mc_factor, detector)
+        settings = experiment(
+            tier, theta, luminosity_for(tier, options.events), options.mc_factor, detector
+        )
         limit = (
             theta * np.nan if options.no_unnatural else cramer_rao(tier, theta, settings, detector)
         )
@@ -53,7 +55,7 @@ def main() -> None:
     parser.add_argument("--mc-factor", type=float, default=50)
     parser.add_argument("--no-unnatural", action="store_true", help="truths with U = 0")
     parser.add_argument("--shapes-only", action="store_true", help="fit without luminosities")
-    parser.add_argument("--seed", type=int, default=2027)
+    parser.add_argument("--seed", type=int, default=2029)
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     rows = Parallel(options.jobs)(delayed(one_truth)(options, i) for i in range(options.truths))

@@ -13,7 +13,12 @@ from sbi_vm.simulators.vector_meson.events import EventGenerator
 from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
 from sbi_vm.simulators.vector_meson.runs import clas12_runs
 
-TYPICAL_ACCEPTANCE = 0.36
+_TYPICAL_ACCEPTANCE = 0.36
+
+
+def luminosity_for(tier: Tier, events: float) -> float:
+    """Each run's luminosity, for about this many events in all under the default prior."""
+    return events / (len(clas12_runs(tier)) * _TYPICAL_ACCEPTANCE)
 
 
 def varied_detector() -> ToyDetector:
@@ -26,11 +31,10 @@ def varied_detector() -> ToyDetector:
 
 
 def experiment(
-    tier: Tier, theta: Tensor, events: float, mc_factor: float, detector: ToyDetector
+    tier: Tier, theta: Tensor, luminosity: float, mc_factor: float, detector: ToyDetector
 ) -> dict[str, Any]:
-    """Settings for `fit`, with fresh data and MC. `events` is the mean over the default prior."""
+    """Settings for `fit`, with fresh data and MC."""
     runs, tables = clas12_runs(tier), []
-    luminosity = events / (len(runs) * TYPICAL_ACCEPTANCE)
     for run in runs:
         generator = EventGenerator(run, detector)
         data = to_frame(generator.data(tier.amplitudes(theta), luminosity))

@@ -1,5 +1,6 @@
 """Networks that any sbi estimator takes as its embedding net."""
 
 from sbi_vm.embeddings.gated import GatedMLP
+from sbi_vm.embeddings.table import TableEmbedding
 
-__all__ = ["GatedMLP"]
+__all__ = ["GatedMLP", "TableEmbedding"]

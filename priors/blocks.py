@@ -28,7 +28,7 @@ class Block:
 _CHANGING = ("T01", "T10", "T1m1")
 _UNNATURAL = ("U11", "U01", "U10", "U1m1")
 _FLIP = tuple(f"{name}_flip" for name in ("T11", "T00", *_CHANGING, *_UNNATURAL))
-HIERARCHY = (Block(_CHANGING, 0.05, 1.0), Block(_UNNATURAL, 0.002, 1.0), Block(_FLIP, 0.03, 1.0))
+HIERARCHY = (Block(_CHANGING, 0.05, 1.0), Block(_UNNATURAL, 0.005, 1.0), Block(_FLIP, 0.03, 1.0))
 
 
 def membership(tier: Tier, blocks: Sequence[Block]) -> Tensor:

@@ -11,16 +11,40 @@ if TYPE_CHECKING:
     from sbi_vm.amplitudes.generate import generate
     from sbi_vm.amplitudes.sdme import fit_sdme
     from sbi_vm.ddpm import DDPM
+    from sbi_vm.diagnostics.calibration import calibrate
+    from sbi_vm.diagnostics.comparison import compare
+    from sbi_vm.diagnostics.ensemble import Ensemble, train_ensemble
+    from sbi_vm.gpd.cff import gpd_cff
+    from sbi_vm.gpd.fit import gpd_fit
 
-__all__ = ["DDPM", "InputError", "demo", "fit", "fit_sdme", "generate"]
+__all__ = [
+    "DDPM",
+    "Ensemble",
+    "InputError",
+    "calibrate",
+    "compare",
+    "demo",
+    "fit",
+    "fit_sdme",
+    "generate",
+    "gpd_cff",
+    "gpd_fit",
+    "train_ensemble",
+]
 
 # Imported on first use, because torch and sbi take seconds to load.
 _MODULES = {
     "DDPM": "ddpm",
+    "Ensemble": "diagnostics.ensemble",
+    "calibrate": "diagnostics.calibration",
+    "compare": "diagnostics.comparison",
+    "train_ensemble": "diagnostics.ensemble",
     "demo": "amplitudes.demo",
     "fit": "amplitudes.fit",
     "fit_sdme": "amplitudes.sdme",
     "generate": "amplitudes.generate",
+    "gpd_cff": "gpd.cff",
+    "gpd_fit": "gpd.fit",
 }
 
 

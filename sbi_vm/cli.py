@@ -112,3 +112,102 @@ def fit_sdme(
             table, covariance=covariance, prior=prior, sign_convention=sign_convention, seed=seed
         )
         _show(result, result.save(output))
+
+
+SimulatorName = Annotated[
+    str,
+    typer.Argument(help="unpolarized, longitudinal, full, gpd-basis, gpd-dd, or a FILE.py."),
+]
+
+
+@app.command()
+def calibrate(
+    simulator: SimulatorName = "unpolarized",
+    model: Annotated[
+        Path | None, typer.Option(help="A saved DDPM; else the exact posterior.")
+    ] = None,
+    output: Output = Path("results"),
+    truths: int = 500,
+    seed: Seed = 0,
+) -> None:
+    """Test a posterior's intervals on simulations: SBC, coverage, pulls and TARP."""
+    from sbi_vm.ddpm import DDPMPosterior
+    from sbi_vm.tasks import load_task
+
+    with _plain_errors():
+        task = load_task(simulator)
+        posterior = DDPMPosterior.load(model, task.prior) if model else task.exact
+        if posterior is None:
+            raise InputError(
+                f"{simulator} has no exact posterior. Give a trained one with --model."
+            )
+        result = sbi_vm.calibrate(
+            posterior, task.simulator, task.prior, num_truths=truths, seed=seed
+        )
+        result.save(output)
+    typer.echo(f"{result.verdict}\nReport: {output / 'calibration.html'}")
+
+
+@app.command()
+def compare(
+    simulator: SimulatorName = "unpolarized",
+    estimators: Annotated[str, typer.Option(help="With commas.")] = "ddpm,maf,nsf,fmpe,npse",
+    output: Output = Path("results"),
+    simulations: Annotated[int, typer.Option(min=100)] = 20_000,
+    max_seconds: Annotated[float | None, typer.Option(min=0.1, help="For each training.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Train several estimators on the same simulations, and score them."""
+    from sbi_vm.tasks import load_task
+
+    with _plain_errors():
+        task = load_task(simulator)
+        result = sbi_vm.compare(
+            task.prior,
+            task.simulator,
+            [name.strip().lower() for name in estimators.split(",")],
+            exact=task.exact,
+            num_simulations=simulations,
+            max_seconds=max_seconds,
+            seed=seed,
+        )
+        result.save(output)
+    typer.echo(result.table.to_string(float_format="{:.3g}".format))
+    typer.echo(f"Report: {output / 'comparison.html'}")
+
+
+gpd = typer.Typer(help="Generalized parton distributions.", no_args_is_help=True)
+app.add_typer(gpd, name="gpd")
+
+
+@gpd.command("cff")
+def gpd_cff(
+    points: Annotated[Path, typer.Argument(help="Columns xi (or xB), t and Q2.")],
+    model: Literal["gk", "spectator"] = "gk",
+) -> None:
+    """Print a model's leading-order Compton form factors as CSV."""
+    with _plain_errors():
+        table = sbi_vm.gpd_cff(points, model)
+    typer.echo(table.to_csv(index=False), nl=False)
+    if rows := table.attrs["unphysical"]:
+        shown = ", ".join(map(str, rows[:10])) + ", …" * (len(rows) > 10)
+        typer.echo(f"Unphysical t, below its kinematic minimum, in data rows {shown}.", err=True)
+
+
+@gpd.command("fit")
+def gpd_fit(
+    cff: Annotated[Path | None, typer.Argument(help="CFFs with errors or replicas.")] = None,
+    moments: Annotated[Path | None, typer.Option(help="Mellin moments and form factors.")] = None,
+    forward: Annotated[Path | None, typer.Option(help="Values at ξ = t = 0.")] = None,
+    at: Annotated[Path | None, typer.Option(help="Points x, xi, t, Q2 to report.")] = None,
+    method: Literal["gaussian", "pvdnn", "nngpd", "ddpm"] = "gaussian",
+    output: Output = Path("results"),
+    seed: Seed = 0,
+) -> None:
+    """A GPD with error bands, from Compton form factors and moments."""
+    with _plain_errors():
+        result = sbi_vm.gpd_fit(cff, moments, forward=forward, at=at, method=method, seed=seed)
+        result.save(output)
+    for check in result.checks:
+        typer.echo(f"{check.name} {'passed' if check.passed else 'FAILED'}: {check.message}")
+    typer.echo("\n".join([*result.notes, f"Report: {output / 'report.html'}"]))

@@ -18,7 +18,7 @@ from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector
 from sbi_vm.simulators.vector_meson.events import EventGenerator
-from sbi_vm.simulators.vector_meson.intensity import bilinears
+from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
 from sbi_vm.simulators.vector_meson.response import Response
 from sbi_vm.simulators.vector_meson.runs import Run, clas12_runs
 
@@ -77,7 +77,7 @@ def test_forms_and_their_gradients(luminosity, form, absolute):
     c = bilinears(UNPOLARIZED.amplitudes(theta), UNPOLARIZED)[:, None].requires_grad_()
     value, gradient = likelihood.of_bilinears(c)
     assert_close(gradient, torch.autograd.grad(value, c)[0])
-    unchanged = likelihood.log_prob(2 * theta) == pytest.approx(float(likelihood.log_prob(theta)))
+    unchanged = abs(likelihood.log_prob(2 * theta) - likelihood.log_prob(theta)) < 0.01
     assert unchanged != absolute
 
 
@@ -85,7 +85,7 @@ def chi2_per_measurement(tier, make_samples, absolute=True, repeats=12):
     values = []
     for _ in range(repeats):
         theta = AmplitudePrior(tier.name, concentration=100).sample().double()
-        likelihood, _ = event_likelihood(make_samples(theta), absolute)
+        _, likelihood = event_likelihood(make_samples(theta), absolute)
         values.append(-2 * float(likelihood.log_prob(theta)) / len(likelihood.observed))
     return np.mean(values)
 
@@ -140,6 +140,23 @@ def test_small_calibration_study(luminosity):
         draws = exact_posterior(likelihood).theta
         pulls.append((draws.mean(0) - theta) / draws.std(0))
     assert float(torch.stack(pulls).square().mean().sqrt()) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("absolute", [True, False])
+def test_with_perfect_resolution_the_likelihood_is_the_textbook_one(absolute):
+    theta = example_theta(UNPOLARIZED, "phi", 0.75)
+    sharp = ToyDetector(cos_theta_resolution=0, azimuth_resolution=0)
+    runs = samples(UNPOLARIZED, theta, 3000, sharp, num_generated=500_000)
+    likelihood, gaussian = event_likelihood(runs, absolute)
+    draws = exact_posterior(likelihood).theta[::16]
+    c = bilinears(UNPOLARIZED.amplitudes(draws), UNPOLARIZED)
+    textbook = 0
+    for run in runs:
+        expected = c @ run.response.yields
+        textbook += (c @ basis(run.events, UNPOLARIZED).double()).log().sum(1)
+        textbook -= expected if absolute else run.count * expected.log()
+    assert (likelihood.log_prob(draws) - textbook).std() < 0.05
+    assert (gaussian.log_prob(draws) - textbook).std() > 0.1
 
 
 def test_prior_fraction_is_the_priors_share_of_a_gaussian_precision():

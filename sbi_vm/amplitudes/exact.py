@@ -19,6 +19,7 @@ from sbi_vm.simulators.vector_meson.gauge import (
     rotate_recoil,
     to_phase_basis,
 )
+from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
 
 __all__ = ["ExactPosterior", "GoodnessOfFit", "exact_posterior", "scale_free_prior"]
 
@@ -97,6 +98,9 @@ class _AmplitudeTarget:
         squared_norm = z.square().sum(0)
         pull = squared_norm.log() / (2 * _NORM_TOLERANCE)
         return value - pull**2 / 2, gradient - z * (pull / (_NORM_TOLERANCE * squared_norm))
+
+    def log_remainder(self, z: Tensor) -> Tensor:
+        return self.likelihood.remainder(bilinears_by_column(z, self.tier))
 
     def propose_jump(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Rescale one block, which crosses the prior's funnels, or else reflect; and turn R(α)."""

@@ -1,14 +1,13 @@
 """The two forms of likelihood. Both see the amplitudes only through the bilinears c."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.optimize import minimize
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from sbi_vm.optimize import minimize
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.intensity import bilinears, bilinears_by_column, pull_back
 
@@ -17,7 +16,8 @@ __all__ = ["GaussianLikelihood", "Likelihood", "UnbinnedLikelihood", "whitener"]
 # Directions below this eigenvalue of the correlation matrix are rounding error, or nearly so.
 _EIGENVALUE_CUT = 1e-4
 _STARTS = 8
-_THREADS = ThreadpoolController()
+# The resolution correction can take an event's density through zero.
+_DENSITY_FLOOR = 1e-4
 
 
 def whitener(covariance: Tensor) -> Tensor:
@@ -44,10 +44,15 @@ class Likelihood(ABC):
     def of_bilinears(self, c: Tensor) -> tuple[Tensor, Tensor]:
         """The value for each column of c, given in units of scale², and its gradient."""
 
+    def remainder(self, c: Tensor) -> Tensor:
+        """A small, costly term of the log likelihood that `of_bilinears` leaves out."""
+        return torch.zeros_like(c[0])
+
     def log_prob(self, theta: Tensor) -> Tensor:
         """The log likelihood of gauge-fixed parameters, along the last axis."""
         c = bilinears(self.tier.amplitudes(theta / (self.scale or 1)), self.tier)
-        return self.of_bilinears(c.reshape(-1, c.shape[-1]).T)[0].view(theta.shape[:-1])
+        c = c.reshape(-1, c.shape[-1]).T
+        return (self.of_bilinears(c)[0] + self.remainder(c)).view(theta.shape[:-1])
 
     def of_columns(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Value and gradient in the sampler's layout, with the amplitudes in units of scale."""
@@ -57,17 +62,11 @@ class Likelihood(ABC):
     def maximize(self, starts: Tensor, iterations: int = 150) -> tuple[Tensor, float]:
         """The best of the maxima nearest to the columns of `starts`, and its value."""
 
-        def cost(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self.of_columns(torch.from_numpy(flat).view(starts.shape))
-            return -float(value.sum()), -gradient.flatten().numpy()
+        def cost(z: Tensor) -> tuple[Tensor, Tensor]:
+            value, gradient = self.of_columns(z)
+            return -value.sum(), -gradient
 
-        flat = starts.double().flatten().numpy()
-        # SciPy's idle BLAS threads would otherwise spin on the cores that torch is using.
-        with _THREADS.limit(limits=1, user_api="blas"):
-            found = minimize(
-                cost, flat, jac=True, method="L-BFGS-B", options={"maxfun": iterations}
-            )
-        maxima = torch.from_numpy(found.x).view(starts.shape)
+        maxima = minimize(cost, starts, iterations)
         best, index = self.of_columns(maxima)[0].max(0)
         return maxima[:, index, None], float(best)
 
@@ -83,11 +82,16 @@ class GaussianLikelihood(Likelihood):
     """−χ²/2 of whitened measurements.
 
     Their mean is Σ_r design[r] c / (norms[r]·c), or design[0] c if there are no `norms`.
+    `beyond_gaussian` gives the `remainder`.
     """
 
     observed: Tensor
     design: Tensor
     norms: Tensor | None = None
+    beyond_gaussian: Callable[[Tensor], Tensor] | None = None
+
+    def remainder(self, c: Tensor) -> Tensor:
+        return self.beyond_gaussian(c) if self.beyond_gaussian else super().remainder(c)
 
     @property
     def degrees_of_freedom(self) -> int:
@@ -122,14 +126,26 @@ class UnbinnedLikelihood(Likelihood):
     yields: Tensor
     counts: Tensor
 
+    def _value(self, c: Tensor, log_densities: Tensor) -> Tensor:
+        expected = self.yields.to(c) @ c
+        if self.scale is not None:
+            return log_densities - expected.sum(0)
+        return log_densities - self.counts.to(c) @ expected.log()
+
+    def value(self, c: Tensor) -> Tensor:
+        """Without the gradient, and in chunks that stay in the cache."""
+        columns, total = c.float(), torch.zeros(c.shape[1], dtype=torch.float64)
+        for design, weight in zip(
+            self.design.float().split(64), self.weight.float().split(64), strict=True
+        ):
+            total += weight @ (design @ columns).clamp_(min=_DENSITY_FLOOR).log_()
+        return self._value(c.double(), total)
+
     def of_bilinears(self, c: Tensor) -> tuple[Tensor, Tensor]:
         design, weight, yields = self.design.to(c), self.weight.to(c), self.yields.to(c)
-        expected = yields @ c
-        # The resolution correction can take the density through zero, so it has a floor.
-        density = (design @ c).clamp_(min=1e-4)
-        value = weight @ density.log()
+        density = (design @ c).clamp_(min=_DENSITY_FLOOR)
+        value = self._value(c, weight @ density.log())
         gradient = (design.T * weight) @ density.reciprocal()
         if self.scale is not None:
-            return value - expected.sum(0), gradient - yields.sum(0)[:, None]
-        counts = self.counts.to(c)
-        return value - counts @ expected.log(), gradient - (yields.T * counts) @ (1 / expected)
+            return value, gradient - yields.sum(0)[:, None]
+        return value, gradient - (yields.T * self.counts.to(c)) @ (1 / (yields @ c))

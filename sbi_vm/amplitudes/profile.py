@@ -33,11 +33,12 @@ def prior_fractions(
     column = torch.arange(values.shape[1]).repeat(3)[:, None]
     # Start from the most likely of the draws that are near each target.
     nearby = (values - targets[:, None]).abs().topk(len(theta) // 100, 1, largest=False).indices
-    starts = nearby.gather(1, likelihood.log_prob(theta)[nearby].argmax(1, keepdim=True))
 
     def c_of(points: Tensor) -> Tensor:
         return bilinears(tier.amplitudes(points / scale), tier)
 
+    fit = likelihood.of_bilinears(c_of(theta).T)[0]
+    starts = nearby.gather(1, fit[nearby].argmax(1, keepdim=True))
     curvature = _curvature(likelihood, c_of(theta).mean(0))
     metric = torch.linalg.inv(theta.T.cov())
     shifts = _STEP * scale * torch.eye(theta.shape[1]).to(theta)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,11 @@ import pandas as pd
 import xarray as xr
 
 from sbi_vm.amplitudes.bins import FittedBin, SkippedBin
-from sbi_vm.io.output import staged
+from sbi_vm.io.output import provenance, staged
 from sbi_vm.io.report import Section, write_report
 from sbi_vm.samplers.smc import CHAINS
 
-__all__ = ["FORMAT_VERSION", "Result"]
-
-FORMAT_VERSION = 1
+__all__ = ["Result"]
 
 
 @dataclass(frozen=True)
@@ -76,12 +73,8 @@ class Result:
             for name in first.columns
         }
         modes = {"mode": by_draw([bin_.posterior.mode.numpy() for bin_ in self.bins])}
-        packages = ("sbi-vm", "sbi", "torch", "numpy")
-        attributes = {
-            "format_version": FORMAT_VERSION,
-            "seed": str(self.seed),
+        attributes = provenance(self.seed) | {
             "settings": json.dumps(self.settings),
-            "versions": json.dumps({name: version(name) for name in packages}),
             "notes": json.dumps(self.notes),
             "problems": json.dumps(self.problems),
         }

@@ -1,13 +1,19 @@
 """The likelihood of the simulator's own features, whose exact posterior grades any network."""
 
+import math
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from sbi_vm.amplitudes.exact import exact_posterior
 from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, whitener
+from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.observables import cross_section_weights
 
-__all__ = ["simulator_likelihood"]
+__all__ = ["ExactSimulatorPosterior", "simulator_likelihood"]
 
 
 def simulator_likelihood(simulator: VectorMesonSimulator, x: Tensor) -> GaussianLikelihood:
@@ -24,3 +30,24 @@ def simulator_likelihood(simulator: VectorMesonSimulator, x: Tensor) -> Gaussian
 
     first_fit = with_covariance_at(isotropic).first_fit()
     return with_covariance_at(first_fit.lerp(isotropic, 1e-3))
+
+
+@dataclass(frozen=True)
+class ExactSimulatorPosterior:
+    """The exact posterior given the simulator's x, for `calibrate` and `compare`."""
+
+    simulator: VectorMesonSimulator
+    prior: AmplitudePrior
+
+    def sample_batched(self, sample_shape: tuple[int], x: Tensor, **kwargs: Any) -> Tensor:
+        """Draws of shape (draws, observations, parameters)."""
+        (count,) = sample_shape
+        particles = 512 * math.ceil(count / 1024)
+        found = []
+        for one in x:
+            likelihood = simulator_likelihood(self.simulator, one)
+            theta = exact_posterior(likelihood, self.prior, num_particles=particles).theta
+            # Evenly spaced draws come from different particles, as far as there are enough.
+            spaced = torch.arange(count) * (len(theta) // count)
+            found.append(theta[spaced[torch.randperm(count)]].float())
+        return torch.stack(found, 1)

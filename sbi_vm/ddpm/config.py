@@ -25,11 +25,11 @@ class DDPMConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     recipe: Literal["residual", "paper"] = "residual"
-    width: PositiveInt = 128
-    depth: PositiveInt = 3
+    width: PositiveInt = 64
+    depth: PositiveInt = 4
     encoder_depth: PositiveInt = 3
     batch_size: PositiveInt = 1024
-    learning_rate: PositiveFloat = 3e-3
+    learning_rate: PositiveFloat = 1e-2
     epochs: PositiveInt | None = None
     sampler: Sampler = "deterministic"
     sampling_steps: PositiveInt | None = None

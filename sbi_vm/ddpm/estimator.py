@@ -18,6 +18,8 @@ from sbi_vm.ddpm.scaling import RobustScaler
 __all__ = ["DiffusionEstimator"]
 
 _DEFAULT_STEPS = {"deterministic": 20, "ancestral": 200}
+# The Gaussian fit only has to set the scale; weighted fully, it crowds out learning the shape.
+_GAUSSIAN_WEIGHT = 0.3
 _CHUNK = 4096  # rows whose activations stay in the cache
 
 
@@ -82,7 +84,7 @@ class DiffusionEstimator(ConditionalDensityEstimator):
         )
         if self.config.recipe == "paper":
             return (cos * error).square().mean(-1)
-        return (error.square() + residual.square() / 2 + log_scale).mean(-1)
+        return (error.square() + _GAUSSIAN_WEIGHT * (residual.square() / 2 + log_scale)).mean(-1)
 
     def _angles(self, deterministic: bool) -> list[float]:
         """From zero upwards."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 __all__ = ["SOAP"]
 
 _MOMENTUM, _DECAY = 0.9, 0.98
+_WEIGHT_DECAY = 0.1
 _REFRESH_EVERY = 40
 _LARGEST_SIDE = 1024
 
@@ -39,9 +40,10 @@ class _Stack:
         self.momentum.lerp_(rotated, 1 - _MOMENTUM)
         self.variance.lerp_(rotated.square(), 1 - _DECAY)
         update = self._from_basis(self.momentum / (self.variance.sqrt() + 1e-10))
+        shrink = 1 - rate * _WEIGHT_DECAY if gradient.dim() > 2 else 1
         rate *= (1 - _DECAY**count) ** 0.5 / (1 - _MOMENTUM**count)
         for parameter, change in zip(self.parameters, update, strict=True):
-            parameter.sub_(change, alpha=rate)
+            parameter.mul_(shrink).sub_(change, alpha=rate)
         if self.bases and count % 2 == 0:
             self.covariances[0].baddbmm_(gradient, gradient.mT, beta=_DECAY)
             self.covariances[1].baddbmm_(gradient.mT, gradient, beta=_DECAY)

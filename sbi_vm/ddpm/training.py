@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -18,8 +19,8 @@ __all__ = ["History", "Plan", "train"]
 _CHECKS = 40
 _WARM_UP = 0.02
 _VALIDATION_ROWS = 8192
-_DEFAULT_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 50, 1000, 8000
-_PATIENCE = 8
+_DEFAULT_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 100, 1000, 12_000
+_PATIENCE = 10
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,44 @@ class History:
     epochs: float = 0.0
 
 
-@torch.no_grad()
-def _validation_loss(estimator: DiffusionEstimator, theta: Tensor, x: Tensor) -> float:
-    """With the same noise every time, so that checks can be compared."""
-    repeats = min(8, _VALIDATION_ROWS // len(theta))
-    with seeded(0):
-        losses = [estimator.eval().scaled_loss(theta, x).mean() for _ in range(repeats)]
-    estimator.train()
-    return float(torch.stack(losses).mean())
+class _Validation:
+    """Scores the mean of the weights since the last check, and remembers the best.
+
+    The mean is free of the steps' noise, so a check from the middle of the schedule is usable.
+    """
+
+    def __init__(self, estimator: DiffusionEstimator, theta: Tensor, x: Tensor) -> None:
+        self._estimator, self._theta, self._x = estimator, theta, x
+        self._mean, self._count = deepcopy(estimator).eval(), 0
+        self.best: dict[str, Tensor] | None = None
+        self.checks_since_best, self._best_loss = 0, math.inf
+
+    @torch.no_grad()
+    def accumulate(self) -> None:
+        self._count += 1
+        pairs = zip(self._mean.parameters(), self._estimator.parameters(), strict=True)
+        for mean, current in pairs:
+            mean.lerp_(current, 1 / self._count)
+
+    @torch.no_grad()
+    def check(self) -> float:
+        for mean, current in zip(self._mean.buffers(), self._estimator.buffers(), strict=True):
+            mean.copy_(current)
+        repeats = min(8, _VALIDATION_ROWS // len(self._theta))
+        # The same noise every time, so that checks can be compared.
+        with seeded(0):
+            losses = [self._mean.scaled_loss(self._theta, self._x) for _ in range(repeats)]
+        loss, self._count = float(torch.cat(losses).mean()), 0
+        self.checks_since_best += 1
+        if loss < self._best_loss:
+            self.best, self._best_loss = deepcopy(self._mean.state_dict()), loss
+            self.checks_since_best = 0
+        return loss
+
+
+def _batches(count: int, size: int) -> Iterator[Tensor]:
+    while True:
+        yield from torch.randperm(count)[: count // size * size].split(size)
 
 
 def train(
@@ -68,56 +99,42 @@ def train(
     order = torch.randperm(len(theta))
     theta, x = estimator.scale_theta(theta)[order], estimator.scale_x(x)[order]
     held = min(_VALIDATION_ROWS, max(1, int(plan.validation_fraction * len(theta))))
-    validation, theta, x = (theta[:held], x[:held]), theta[held:], x[held:]
+    validation, theta, x = _Validation(estimator, theta[:held], x[:held]), theta[held:], x[held:]
     # Small sets need small batches, or each step would be a whole epoch.
-    batch_size = min(plan.batch_size, max(len(theta) // 16, min(len(theta), 64)))
+    batch_size = min(plan.batch_size, max(len(theta) // 32, min(len(theta), 64)))
     steps_per_epoch = len(theta) // batch_size
     total_steps = plan.steps(steps_per_epoch)
 
     parameters = [parameter for parameter in estimator.parameters() if parameter.requires_grad]
-    constant_rate = estimator.config.recipe == "paper"
-    optimizer = (torch.optim.Adam if constant_rate else SOAP)(parameters, lr=plan.learning_rate)
-    history, losses, best, step, done = History(), [], None, 0, 0.0
+    paper = estimator.config.recipe == "paper"
+    optimizer = (torch.optim.Adam if paper else SOAP)(parameters, lr=plan.learning_rate)
+    history, losses, done = History(), [], 0.0
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+    bar = tqdm(total=_CHECKS, desc="Training", disable=not progress, bar_format=layout)
     estimator.train()
-    with tqdm(
-        total=_CHECKS,
-        desc="Training",
-        disable=not progress,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
-    ) as bar:
-        while done < 1:
-            if step % steps_per_epoch == 0:
-                batches = torch.randperm(len(theta), device=theta.device).split(batch_size)
-            rows = batches[step % steps_per_epoch]
-            if not constant_rate:
-                factor = min(done / _WARM_UP + 0.02, 1 - done)
-                optimizer.param_groups[0]["lr"] = plan.learning_rate * factor
-            optimizer.zero_grad()
-            loss = estimator.scaled_loss(theta[rows], x[rows]).mean()
-            loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(parameters, plan.clip_max_norm or math.inf)
-            if norm.isfinite():
-                optimizer.step()
-            losses.append(loss.detach())
-            step += 1
-            done = max(
-                step / total_steps, (time.monotonic() - start) / (plan.max_seconds or math.inf)
-            )
-            if done * _CHECKS >= len(history.validation_loss) + 1 or done >= 1:
-                history.training_loss.append(float(torch.stack(losses).mean()))
-                history.validation_loss.append(score := _validation_loss(estimator, *validation))
-                losses.clear()
-                if score <= min(history.validation_loss, key=_nan_last):
-                    best = deepcopy(estimator.state_dict())
-                bar.set_postfix(validation_loss=f"{score:.4f}", refresh=False)
-                bar.update()
-    if best is None:
+    for step, rows in enumerate(_batches(len(theta), batch_size), 1):
+        if not paper:
+            factor = min(done / _WARM_UP + 0.02, 1 - done)
+            optimizer.param_groups[0]["lr"] = plan.learning_rate * factor
+        optimizer.zero_grad()
+        loss = estimator.scaled_loss(theta[rows], x[rows]).mean()
+        loss.backward()
+        if torch.nn.utils.clip_grad_norm_(parameters, plan.clip_max_norm or math.inf).isfinite():
+            optimizer.step()
+        validation.accumulate()
+        losses.append(loss.detach())
+        done = max(step / total_steps, (time.monotonic() - start) / (plan.max_seconds or math.inf))
+        if done * _CHECKS >= len(history.validation_loss) + 1 or done >= 1:
+            history.training_loss.append(float(torch.stack(losses).mean()))
+            history.validation_loss.append(validation.check())
+            history.epochs, losses = step / steps_per_epoch, []
+            bar.set_postfix(validation_loss=f"{history.validation_loss[-1]:.4f}", refresh=False)
+            bar.update()
+            if done >= 1 or (validation.checks_since_best >= _PATIENCE and not paper):
+                break
+    bar.close()
+    if validation.best is None:
         raise RuntimeError("The loss was never finite. Check theta and x, or lower learning_rate.")
-    estimator.load_state_dict(best)
+    estimator.load_state_dict(validation.best)
     estimator.eval().zero_grad()
-    history.epochs = step / steps_per_epoch
     return history
-
-
-def _nan_last(loss: float) -> float:
-    return math.inf if math.isnan(loss) else loss

@@ -52,6 +52,14 @@ def _resample(weights: Tensor) -> Tensor:
     return torch.searchsorted(weights.cumsum(0), positions).clamp(max=len(weights) - 1)
 
 
+def _reweight(log_weights: Tensor) -> Tensor:
+    """Indices that apply the weights, or as much of them as the draws can carry."""
+    if not log_weights.any():
+        return torch.arange(len(log_weights))
+    log_weights = log_weights.double()
+    return _resample(len(log_weights) * (_next_beta(log_weights, 0) * log_weights).softmax(0))
+
+
 def _sweep(
     target: Target, particles: Particles, beta: float, mixture: Mixture, max_steps: int
 ) -> Particles:
@@ -108,6 +116,8 @@ def sample_smc(target: Target, num_particles: int = 512, min_ess: float = 1000) 
         particles, draws, log_likelihood = _record(
             target, particles, mixture, _KEPT_SWEEPS, thinning
         )
+        kept = _reweight(target.log_remainder(draws))
+        draws, log_likelihood = draws[:, kept], log_likelihood[kept]
         ess, rhat = _convergence(target.monitor(draws))
         converged = ess >= min_ess and rhat <= _MAX_RHAT
         if converged:

@@ -26,6 +26,9 @@ class Target(Protocol):
     def log_likelihood(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Value and gradient."""
 
+    def log_remainder(self, z: Tensor) -> Tensor:
+        """A small part of the log likelihood, so costly that only the final draws get it."""
+
     def propose_jump(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """A random map, as likely as its inverse, of each point; and its log Jacobian."""
 

@@ -65,9 +65,13 @@ class Summary:
 
 @dataclass(frozen=True)
 class Folded:
-    """The mean of a summary is `matrix @ c`. The covariances hold at one c."""
+    """The mean of a summary is `matrix @ c`. The covariances hold at one c.
+
+    `unsmeared_matrix` has g(reconstructed) in place of g(true), and is zero unless asked for.
+    """
 
     matrix: Tensor
+    unsmeared_matrix: Tensor
     poisson_covariance: Tensor
     mc_covariance: Tensor
 
@@ -164,11 +168,11 @@ class Response:
             total[chosen] = left[chosen] @ weights.index_select(0, right_classes).mul_(right).T
         return total
 
-    def fold(self, summary: Summary, c: Tensor) -> Folded:
+    def fold(self, summary: Summary, c: Tensor, unsmeared: bool = False) -> Folded:
         """The mean of Σ f over the data, and its covariance when the bilinears are c."""
         size, classes = len(summary.indices), self._classes[summary.indices]
         matrix = torch.zeros(size, len(c), dtype=torch.float64)
-        poisson, finite_mc = torch.zeros(2, size, size, dtype=torch.float64)
+        squared, poisson, finite_mc = torch.zeros(3, size, size, dtype=torch.float64)
         for rows in _chunks(len(self)):
             f, g = summary.numerators(self.reconstructed[rows]), basis(self.true[rows], self.tier)
             weight = self.shares[:, None] * self.weight[rows]
@@ -178,10 +182,12 @@ class Response:
             weighted_yield = weight * ((self._signs * c.to(g)) @ g) / divisor
             matrix += self._outer(f, classes, g, self._classes, weight / divisor)
             poisson += self._outer(f, classes, f, classes, weighted_yield / divisor)
+            if unsmeared:
+                squared += self._outer(f, classes, f, classes, weight / divisor)
             # A row's states fluctuate together.
             contribution = (self._signs[:, summary.indices].T @ weighted_yield).mul_(f)
             finite_mc += contribution @ contribution.T
-        return Folded(matrix, poisson, finite_mc)
+        return Folded(matrix, squared, poisson, finite_mc)
 
     def regression_moments(self) -> tuple[Tensor, Tensor]:
         """Σ weight · g(reconstructed) times g(true)ᵀ, and times g(reconstructed)ᵀ."""

@@ -1,0 +1,132 @@
+"""GPD forward maps against reference values, their speed, and all methods on the real tables."""
+
+import argparse
+import resource
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from gpd_truths import ALL_KINDS
+
+from sbi_vm import gpd_cff, gpd_fit
+from sbi_vm.priors import BasisPrior, DoubleDistributionPrior
+from sbi_vm.simulators import BasisSimulator, DoubleDistributionSimulator
+from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll, pion_pole
+from sbi_vm.simulators.gpd.operators import Functionals, compton_form_factor
+
+
+def random_points(count: int) -> tuple[torch.Tensor, ...]:
+    u = torch.rand(3, count).double()
+    return 0.001 * 500 ** u[0], -0.05 - 0.75 * u[1], 2 + 8 * u[2]
+
+
+def accuracy(folder: Path) -> None:
+    reference = pd.read_csv(folder / "gk_cff_reference.csv")
+    ours = gpd_cff(reference)
+    ours["ReEtnonpole"] = (
+        ours.pop("ReEt") - pion_pole(*torch.tensor(ours[["xi", "t"]].to_numpy()).T).numpy()
+    )
+    worst = max(abs(ours[name] / reference[f"{name}_exact"] - 1).max() for name in ours.columns[3:])
+    print(f"largest relative difference from the exact CFFs: {worst:.1e}")
+
+
+def speed(folder: Path) -> None:
+    from gepard import DataPoint  # needs `pip install gepard`
+    from gepard.gk import GoloskokovKrollCFF
+
+    threads, gk = torch.get_num_threads(), goloskokov_kroll()
+    torch.set_num_threads(1)
+    compton_form_factor(gk, *random_points(10))
+    points, start = random_points(1000), time.perf_counter()
+    values = compton_form_factor(gk, *points).real
+    print(f"Re H of GK, one core: {time.perf_counter() - start:.3f} ms a point")
+
+    theory, start = GoloskokovKrollCFF(), time.perf_counter()
+    theirs = [
+        theory.ReH(DataPoint(xB=2 * xi / (1 + xi), t=t, Q2=Q2))
+        for xi, t, Q2 in torch.stack(points, 1).tolist()
+    ]
+    print(f"Gepard: {time.perf_counter() - start:.3f} ms a point")
+    print(f"median relative difference {np.median(abs(theirs / values.numpy() - 1)):.0e}")
+    torch.set_num_threads(threads)
+
+    data = Functionals.grid(ALL_KINDS[:2], *random_points(100))
+    for prior, kind in (
+        (DoubleDistributionPrior(), DoubleDistributionSimulator),
+        (BasisPrior(), BasisSimulator),
+    ):
+        simulator, theta = kind(data, torch.ones(len(data)).double()), prior.sample((200_000,))
+        start = time.perf_counter()
+        simulator(theta)
+        print(f"{kind.__name__}: {len(theta) / (time.perf_counter() - start):.0f} a second")
+
+
+def large(folder: Path) -> None:
+    axes = np.linspace(0.01, 0.5, 61), np.linspace(-0.8, -0.01, 31), np.linspace(4, 10, 5)
+    points = pd.MultiIndex.from_product(axes, names=["xi", "t", "Q2"]).to_frame(index=False)
+    exact = Functionals.grid(ALL_KINDS, *torch.tensor(points.to_numpy()).T)(goloskokov_kroll())
+    errors = 0.05 * exact.abs().view(5, -1).numpy()
+    values = exact.view(5, -1).numpy() + errors * np.random.default_rng(0).normal(size=errors.shape)
+    cff = points.assign(ReH=values[0], ImH=values[1], ReH_err=errors[0], ImH_err=errors[1])
+    moments = pd.concat(
+        points.assign(n=2 * i - 2, value=values[i], err=errors[i]) for i in (2, 3, 4)
+    )
+    report("9,455 points", "gaussian", cff, moments)
+    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
+
+
+def report(name: str, method: str, *tables: pd.DataFrame | None) -> None:
+    start = time.perf_counter()
+    result = gpd_fit(*tables, method=method, progress=False)
+    seconds = time.perf_counter() - start
+    print(
+        f"{name}, {method}: χ² = {result.chi2:.0f} for {len(result.data)} data, {seconds:.1f} s",
+        result.closure or "",
+    )
+
+
+def real_tables(folder: Path) -> dict[str, pd.DataFrame]:
+    names = {"x_b": "xB", "q_squared": "Q2", "ReH_std": "ReH_err", "ImH_std": "ImH_err"}
+    jlab = pd.read_csv(folder / "uva_cff_replica_bands.csv").rename(
+        columns=names | {"cov_ReH_ImH": "ReH_ImH_cov"}
+    )
+    return {"world replicas": pd.read_csv(folder / "partons_nn2019_cff_replicas.csv"), "JLab": jlab}
+
+
+def default(folder: Path) -> None:
+    gump = pd.read_csv(folder / "gump_GFFdata.csv").query("`GPD type` < 2 and flavor != 'g'")
+    lattice = gump.rename(columns={"f": "value", "delta f": "err"}).assign(
+        n=gump["j"] + 1,
+        xi=0,
+        Q2=gump["mu"] ** 2,
+        gpd=gump["GPD type"].map({0: "H", 1: "E"}),
+        flavor=gump["flavor"].replace({"S": "u+d", "NS": "u-d"}),
+    )
+    tables = real_tables(folder)
+    for name, table in tables.items():
+        report(name, "gaussian", table)
+    report("lattice moments", "gaussian", None, lattice)
+    report("world replicas and lattice moments", "gaussian", tables["world replicas"], lattice)
+
+
+def networks(folder: Path) -> None:
+    for name, table in real_tables(folder).items():
+        for method in ("pvdnn", "nngpd", "ddpm"):
+            report(name, method, table)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (large, accuracy, speed, default, networks)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds gpd/")
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    for name in options.parts:
+        parts[name](options.data / "gpd")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The estimators that `compare` knows by name, each with its own default settings."""
+
+import io
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+
+from sbi.inference import FMPE, NPE, NPSE
+from sbi.neural_nets import MAFConfig, NSFConfig
+from torch import Tensor
+from torch.distributions import Distribution
+
+from sbi_vm.ddpm.trainer import DDPM, SilentTracker
+
+__all__ = ["ESTIMATORS", "TrainerFactory", "train_within"]
+
+TrainerFactory = Callable[[Distribution], Any]
+
+_QUIET = {"tracker": SilentTracker(), "show_progress_bars": False}
+ESTIMATORS: dict[str, TrainerFactory] = {
+    "ddpm": partial(DDPM, show_progress_bars=False),
+    "maf": lambda prior: NPE(prior, MAFConfig(), **_QUIET),
+    "nsf": lambda prior: NPE(prior, NSFConfig(), **_QUIET),
+    "fmpe": partial(FMPE, **_QUIET),
+    "npse": partial(NPSE, **_QUIET),
+}
+
+
+def train_within(trainer: Any, theta: Tensor, x: Tensor, max_seconds: float | None) -> bool:
+    """Train to the trainer's own end, or until the time is up. Returns whether it was cut short."""
+    start = time.monotonic()
+
+    def out_of_time() -> bool:
+        return max_seconds is not None and time.monotonic() - start >= max_seconds
+
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+        warnings.filterwarnings("ignore", "Data has (constant|extreme)")
+        trainer.append_simulations(theta, x)
+        if isinstance(trainer, DDPM):
+            trainer.train(max_seconds=max_seconds)
+        else:
+            # sbi's loop has no clock. With no patience left, it stops at its best weights.
+            converged = trainer._converged
+            trainer._converged = lambda patience: converged(0 if out_of_time() else patience)
+            trainer.train()
+            del trainer._converged
+    return out_of_time()

@@ -1,0 +1,1 @@
+"""The analysis that turns Compton form factors and moments into GPDs."""

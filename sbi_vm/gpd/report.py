@@ -1,0 +1,82 @@
+"""What the report of a GPD fit shows."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from sbi_vm.gpd.posterior import EnsembleOfGPDs
+from sbi_vm.io.report import Section
+from sbi_vm.plots.gpd import data_figure, loss_figure, slices_figure, surfaces_figure
+from sbi_vm.simulators.gpd.operators import Kind
+
+if TYPE_CHECKING:
+    from sbi_vm.gpd.fit import GPDResult
+
+__all__ = ["sections"]
+
+_BANDS = {
+    "gaussian": "The bands are posterior 1σ and 2σ intervals. CFFs and moments leave much of a GPD "
+    "unseen: the lower panels show the share of each band's variance that comes from the prior.",
+    "pvdnn": "The bands are the spread of the replicas. They show how noise propagates, and are "
+    "not the uncertainty of the GPD.",
+    "nngpd": "The bands are the spread of the network's variational weights. They ignore the "
+    "data's errors, and are not the uncertainty of the GPD.",
+    "ddpm": "The bands are the network's posterior within a 16-parameter model. They leave out "
+    "every GPD that the model cannot describe.",
+}
+_KIND_NAMES = {Kind.REAL: "Re CFF", Kind.IMAGINARY: "Im CFF", Kind.VALUE: "forward limit"}
+
+
+def sections(result: "GPDResult") -> list[Section]:
+    closure = "".join(f" {check.message}" for check in result.checks if check.name == "Closure")
+    found = [
+        Section(
+            "Overview",
+            " ".join([f"Method '{result.method}', seed {result.seed}.", *result.notes]),
+            result.checks,
+        ),
+        Section("Slices in x", _BANDS[result.method] + closure, figure=slices_figure(result.bands)),
+        Section("The fit against the data", figure=data_figure(_against_data(result))),
+    ]
+    if (surfaces := _surfaces(result)) is not None:
+        text = f"The mean at x = {surfaces['x'].iloc[0]:g}. No QCD evolution is imposed."
+        found.insert(2, Section("Surfaces in ξ and t", text, figure=surfaces_figure(surfaces)))
+    if isinstance(result.posterior, EnsembleOfGPDs):
+        found.append(Section("Losses", figure=loss_figure(result.posterior.losses)))
+    return found
+
+
+def _against_data(result: "GPDResult") -> pd.DataFrame:
+    data, where = result.data, result.data.functionals
+    columns = {"x": where.x, "xi": where.xi, "t": where.t, "value": data.values}
+    columns |= {"error": data.noise.errors, "fit": result.predictions}
+    names = {int(kind): name for kind, name in _KIND_NAMES.items()}
+    panels = [
+        f"{names.get(kind, f'n = {kind}')}, {data.channels[channel]}"
+        for kind, channel in zip(where.kind.tolist(), data.channel.tolist(), strict=True)
+    ]
+    return pd.DataFrame({name: values.numpy() for name, values in columns.items()}).assign(
+        panel=panels
+    )
+
+
+def _surfaces(result: "GPDResult") -> pd.DataFrame | None:
+    """The first channel over the range of its data, if they span both ξ and t."""
+    channel, rows = next(iter(result.data.by_channel().items()))
+    where = result.data.functionals[rows]
+    xi, t, Q2 = where.xi.numpy(), where.t.numpy(), where.Q2.numpy()
+    if not (np.ptp(xi) and np.ptp(t)):
+        return None
+    axes = {
+        "Q2": np.unique(np.quantile(Q2, [0, 0.5, 1])),
+        "t": np.linspace(t.min(), t.max(), 12),
+        "xi": np.linspace(xi.min(), xi.max(), 24),
+    }
+    grid = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(index=False)
+    labels = {
+        "gpd": channel.gpd,
+        "flavour": channel.flavour,
+        "combination": "plus" if channel.plus else "minus",
+    }
+    return result.posterior.bands(grid.assign(x=0.25, **labels))

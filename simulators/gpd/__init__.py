@@ -1,0 +1,1 @@
+"""Generalized parton distributions, and the linear maps to what is measured."""
