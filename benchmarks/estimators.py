@@ -11,8 +11,8 @@ from sbi_vm.tasks import load_task
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--simulations", type=int, default=30_000)
-    parser.add_argument("--max-seconds", type=float, default=300)
+    parser.add_argument("--simulations", type=int, default=20_000)
+    parser.add_argument("--max-seconds", type=float, default=240)
     options = parser.parse_args()
     short = {
         f"ddpm, {epochs} epochs": partial(

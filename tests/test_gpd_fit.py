@@ -24,7 +24,7 @@ from sbi_vm.simulators.gpd.relations import polynomiality_residual
 from sbi_vm.simulators.gpd.surrogate import surrogate
 
 POINTS = pd.DataFrame(
-    {"xi": np.tile(np.geomspace(0.03, 0.3, 6), 2), "t": np.repeat([-0.4, -0.7], 6), "Q2": 4.0}
+    {"xi": np.tile(np.geomspace(0.08, 0.3, 6), 2), "t": np.repeat([-0.4, -0.7], 6), "Q2": 4.0}
 )
 AT = pd.DataFrame({"x": np.linspace(0.8, 0.05, 16), "xi": 0.15, "t": -0.5, "Q2": 4.0})
 FEW = PVSettings(replicas=3, width=16, steps=200)
@@ -77,8 +77,10 @@ def test_default_method_from_files(cff, tmp_path):
     assert bands["x"].tolist() == pytest.approx(AT["x"].tolist())
     assert np.linalg.norm(bands["mean"] - truth(AT)) < 0.1 * np.linalg.norm(truth(AT))
     assert (abs(bands["mean"] - truth(AT)) < 2 * bands["sd"]).all()
-    # Im 𝓗 measures the GPD at x = ξ, and little measures it far below.
-    assert bands["prior_fraction"].iloc[-3] < 0.3 < 0.6 < bands["prior_fraction"].iloc[-1]
+    # Im 𝓗 measures the GPD at x = ξ, and nothing measures it at ξ = 0.
+    probes = POINTS.iloc[[2, 2]].assign(x=POINTS["xi"][2], xi=[POINTS["xi"][2], 0])
+    shares = gpd_fit(cff, at=probes).bands["prior_fraction"]
+    assert shares[0] < 0.3 < 0.7 < shares[1]
     with xr.open_datatree(tmp_path / "posterior.nc") as tree:
         assert tree.posterior["gpd"].std("draw")[0].values == pytest.approx(bands["sd"], rel=0.2)
     assert (tmp_path / "report.html").read_text().count("data:image/png") == 3
@@ -128,12 +130,18 @@ def test_errors_covariances_and_replicas_describe_the_same_noise(cff):
     replicas = pd.concat(
         POINTS.assign(replica=i, ReH=row[:12], ImH=row[12:]) for i, row in enumerate(draws.numpy())
     )
-    first, second = (
-        gpd_fit(*a, at=AT, **k).bands
-        for a, k in (([replicas], {}), ([cff], {"covariance": covariance}))
-    )
-    assert (abs(first["mean"] - second["mean"]) < 0.2 * second["sd"]).all()
-    assert first["sd"].to_numpy() == pytest.approx(second["sd"].to_numpy(), rel=0.15)
+    summarized = read_data(replicas)
+    where = [
+        (d.functionals.kind * 100 + d.functionals.t + d.functionals.xi / 10)
+        for d in (summarized, paired)
+    ]
+    order = where[0].argsort()[where[1].argsort().argsort()]
+    assert ((summarized.values[order] - paired.values) / paired.noise.errors).abs().max() < 0.25
+    found = summarized.noise.batches[0][1][0][order][:, order].numpy()
+    errors = paired.noise.errors.numpy()
+    assert np.sqrt(found.diagonal()) == pytest.approx(errors, rel=0.2)
+    assert np.mean(found.diagonal(12) / errors[:12] ** 2) == pytest.approx(0.6, abs=0.15)
+    assert len(gpd_fit(replicas, at=AT).data) == 24
 
 
 def test_data_that_no_gpd_gives_fail_the_check(cff):
@@ -210,7 +218,7 @@ def test_scan_on_the_surrogate_with_the_papers_rule_and_trained_beta(cff):
 
 
 def test_nngpd_fits_both_combinations_and_splits_its_uncertainty(cff):
-    settings = NNGPDSettings(width=24, depth=2, steps=300, draws=10)
+    settings = NNGPDSettings(width=24, depth=2, steps=300, draws=200)
     result = gpd_fit(
         cff,
         moments([1, 2, 3]),
@@ -218,8 +226,9 @@ def test_nngpd_fits_both_combinations_and_splits_its_uncertainty(cff):
         method="nngpd",
         settings=settings,
     )
-    relative = (result.predictions / result.data.values - 1).abs()
-    assert relative.median() < 0.2
+    for kind in (-2, 1):
+        rows = result.data.functionals.kind == kind
+        assert (result.predictions / result.data.values - 1)[rows].abs().median() < 0.15
     assert {"smoothness", "diversity", "KL", "M1"} <= set(
         result.posterior.losses[str(Channel(plus=False))]
     )
@@ -237,7 +246,7 @@ def test_nngpd_fits_both_combinations_and_splits_its_uncertainty(cff):
 
 def test_ddpm_method_describes_the_data(cff):
     data = read_data(cff)
-    assert data.chi2(fit_ddpm(data, 15_000).predict(data)) < len(data)
+    assert data.chi2(fit_ddpm(data, 50_000).predict(data)) < len(data)
 
 
 def test_networks_refuse_what_they_cannot_fit(cff):

@@ -72,19 +72,33 @@ class DiffusionEstimator(ConditionalDensityEstimator):
     def loss(self, input: Tensor, condition: Tensor, **kwargs: Any) -> Tensor:
         return self.scaled_loss(self.scale_theta(input), self.scale_x(condition))
 
-    def scaled_loss(self, theta: Tensor, x: Tensor) -> Tensor:
-        """The loss of each pair, given the results of `scale_theta` and `scale_x`."""
+    def _errors(self, theta: Tensor, x: Tensor, fraction: Tensor) -> tuple[Tensor, ...]:
+        """The velocity's squared error and its angle; the encoder's residual and log scale."""
         context, mean, log_scale = self._encode(x)
         residual = (theta - mean) * torch.exp(-log_scale)
         clean, noise = residual.detach(), torch.randn_like(theta)
-        angle = self.schedule.angles(torch.rand_like(theta[:, :1]))
+        angle = self.schedule.angles(fraction)
         cos, sin = angle.cos(), angle.sin()
-        error = self.net.velocity(cos * clean + sin * noise, angle, context) - (
-            cos * noise - sin * clean
-        )
+        velocity = self.net.velocity(cos * clean + sin * noise, angle, context)
+        return (velocity - (cos * noise - sin * clean)).square(), angle, residual, log_scale
+
+    def scaled_loss(self, theta: Tensor, x: Tensor) -> Tensor:
+        """The loss of each pair, given the results of `scale_theta` and `scale_x`."""
+        error, angle, residual, log_scale = self._errors(theta, x, torch.rand_like(theta[:, :1]))
         if self.config.recipe == "paper":
-            return (cos * error).square().mean(-1)
-        return (error.square() + _GAUSSIAN_WEIGHT * (residual.square() / 2 + log_scale)).mean(-1)
+            return (angle.cos() ** 2 * error).mean(-1)
+        return (error + _GAUSSIAN_WEIGHT * (residual.square() / 2 + log_scale)).mean(-1)
+
+    def validation_loss(self, theta: Tensor, x: Tensor) -> Tensor:
+        """The variational bound on −log q per parameter, up to a constant.
+
+        The training loss cannot rank weights: too large a scale makes the denoising look easy.
+        """
+        if self.config.recipe == "paper":
+            return self.scaled_loss(theta, x)
+        fraction = torch.empty_like(theta[:, :1]).uniform_(0.05, 1)
+        error, angle, _, log_scale = self._errors(theta, x, fraction)
+        return (0.95 * math.pi * fraction / angle.tan() * (error - 1) + log_scale).mean(-1)
 
     def _angles(self, deterministic: bool) -> list[float]:
         """From zero upwards."""

@@ -77,7 +77,7 @@ class _Validation:
         repeats = min(8, _VALIDATION_ROWS // len(self._theta))
         # The same noise every time, so that checks can be compared.
         with seeded(0):
-            losses = [self._mean.scaled_loss(self._theta, self._x) for _ in range(repeats)]
+            losses = [self._mean.validation_loss(self._theta, self._x) for _ in range(repeats)]
         loss, self._count = float(torch.cat(losses).mean()), 0
         self.checks_since_best += 1
         if loss < self._best_loss:

@@ -60,7 +60,7 @@ class Calibration:
     def _quantiles(self) -> Tensor:
         """Likewise, each point's rank among all, spread evenly over (0, 1)."""
         ranks = torch.cat([self.truths[None], self.draws]).argsort(0).argsort(0)
-        with seeded(self.seed):
+        with seeded(self.seed, 1):
             return (ranks + torch.rand(ranks.shape)) / len(ranks)
 
     @property
@@ -79,7 +79,8 @@ class Calibration:
     @cached_property
     def tarp(self) -> tuple[Tensor, Tensor]:
         """sbi's joint test: the coverage, and the credibility levels."""
-        with seeded(self.seed):
+        # A stream of its own: references must be independent of the truths.
+        with seeded(self.seed, 2):
             references = get_tarp_references(self.truths, self.draws)
             return _run_tarp(self.draws, self.truths, references, z_score_theta=True)
 

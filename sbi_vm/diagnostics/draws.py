@@ -1,5 +1,6 @@
 """Draws from any sbi posterior, for many observations."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -49,4 +50,6 @@ def draw(posterior: Any, x: Tensor, count: int, progress: bool = False) -> Tenso
 
     batches = x.split(max(1, _ROWS_PER_CALL // count))
     bar = tqdm(batches, "Sampling", disable=not progress, delay=1, leave=False)
-    return torch.cat([for_batch(batch).detach().cpu() for batch in bar], 1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Capping max_sampling_batch_size|torch.triangular_solve")
+        return torch.cat([for_batch(batch).detach().cpu() for batch in bar], 1)

@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 
 from sbi_vm.errors import InputError, suggestion
+from sbi_vm.gpd.data import to_tensor
 from sbi_vm.gpd.tables import read_kinematics
 from sbi_vm.io.tables import Source
 from sbi_vm.simulators.gpd.goloskokov_kroll import GPDName, goloskokov_kroll, pion_pole
@@ -27,7 +28,7 @@ def gpd_cff(points: Source, model: Literal["gk", "spectator"] = "gk") -> pd.Data
     if model not in models:
         raise InputError(f"Unknown model '{model}'. {suggestion(model, models)}")
     table = read_kinematics(points)
-    kinematics = torch.tensor(table.to_numpy()).T
+    kinematics = to_tensor(table).T
     for name, gpd in models[model].items():
         parts = [
             compton_form_factor(gpd, xi, t, Q2, name.endswith("t"))

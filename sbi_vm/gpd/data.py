@@ -5,13 +5,19 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
 from sbi_vm.simulators.gpd.operators import Functionals, Kind
 
-__all__ = ["Channel", "GPDData", "Noise"]
+__all__ = ["Channel", "GPDData", "Noise", "to_tensor"]
+
+
+def to_tensor(table: pd.DataFrame | pd.Series) -> Tensor:
+    """A copy, since pandas may give a read-only or reversed view."""
+    return torch.from_numpy(table.to_numpy(float).copy())
 
 
 class Channel(NamedTuple):

@@ -1,6 +1,7 @@
 """The default method: the closed-form posterior on the double-distribution basis."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import pandas as pd
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.errors import InputError
-from sbi_vm.gpd.data import Channel, GPDData
+from sbi_vm.gpd.data import Channel, GPDData, to_tensor
 from sbi_vm.gpd.linear import LinearPosterior
 from sbi_vm.gpd.posterior import GPDPosterior
 from sbi_vm.optimize import minimize
@@ -44,8 +45,8 @@ class GaussianPosterior(GPDPosterior):
             [data.functionals.Q2, torch.tensor([1.0, 10.0])],
         )
         if points is not None:
-            t.append(torch.tensor(points["t"].to_numpy()))
-            Q2.append(torch.tensor(points["Q2"].to_numpy()))
+            t.append(to_tensor(points["t"]))
+            Q2.append(to_tensor(points["Q2"]))
         self._t_modes = KinematicModes.over(torch.cat(t), *_IN_T)
         self._Q2_modes = KinematicModes.over(torch.cat(Q2).log(), *_IN_LOG_Q2)
         asked = set() if points is None else set(points["gpd"])
@@ -102,7 +103,7 @@ class _Sector:
 
     def __init__(self, model: GaussianPosterior, data: GPDData, plus: bool, seed: int) -> None:
         self._model, self._plus, self._seed = model, plus, seed
-        self._envelopes = dict.fromkeys(model.gpds, Envelope.typical(plus))
+        self._envelopes = {gpd: Envelope.typical(plus, gpd) for gpd in model.gpds}
         one = Functionals.grid([1], *torch.tensor([[0.1], [0.0], [4.0]]))
         size = next(self.designs(one, Channel(plus=plus))).shape[1]
         shapes = shapes_of(data.functionals, plus)
@@ -139,13 +140,11 @@ class _Sector:
         few, shapes, is_E = data.select(kept), shapes[kept], is_E[kept]
         white = few.noise.whiten(torch.eye(len(few), dtype=torch.float64))
         noise, smooth_kernel = torch.linalg.inv(white.T @ white), smooth[kept] @ smooth[kept].T
-        typical, spread = Envelope.typical(self._plus).vector(), Envelope.spread()
+        typical = torch.stack([envelope.vector() for envelope in self._envelopes.values()])
 
         def cost(shifts: Tensor) -> Tensor:
-            self._envelopes = {
-                gpd: Envelope(*(typical + spread * shift))
-                for gpd, shift in zip(self._model.gpds, shifts, strict=True)
-            }
+            vectors = zip(self._model.gpds, typical + Envelope.spread() * shifts, strict=True)
+            self._envelopes = {gpd: Envelope(*vector) for gpd, vector in vectors}
             found = self._features(shapes, few.functionals, is_E)
             kernel = found @ found.T * smooth_kernel
             factor = torch.linalg.cholesky(kernel + noise + 1e-11 * kernel.diag().diag())
@@ -157,8 +156,18 @@ class _Sector:
                 value = cost(shifts.requires_grad_())
                 return value.detach(), torch.autograd.grad(value, shifts)[0]
 
-        start = typical.new_zeros(len(self._model.gpds), len(typical))
-        cost(minimize(with_gradient, start, evaluations=40, bound=4))
+        cost(minimize(with_gradient, torch.zeros_like(typical), evaluations=40, bound=4))
+
+        # The evidence shrinks the envelope to save on freedom that the data do not need.
+        # Restore the size that the data have, since that freedom is set relative to it.
+        variances = (
+            self._features(shapes, few.functionals, is_E).square().sum(1) * smooth_kernel.diag()
+        )
+        excess = few.values.square() / (variances + noise.diag())
+        for gpd, envelope in self._envelopes.items():
+            if (own := is_E == (gpd == "E")).any():
+                log_size = envelope.log_size + excess[own].mean().clamp(min=1).log() / 2
+                self._envelopes[gpd] = replace(envelope, log_size=log_size)
 
     def designs(self, wanted: Functionals, channel: Channel) -> Iterator[Tensor]:
         """Rows that are linear in the coefficients, a chunk at a time."""

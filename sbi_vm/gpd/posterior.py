@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.errors import InputError
-from sbi_vm.gpd.data import Channel, GPDData
+from sbi_vm.gpd.data import Channel, GPDData, to_tensor
 from sbi_vm.simulators.gpd.operators import GPD, Functionals, Kind, is_physical
 
 __all__ = ["EnsembleOfGPDs", "GPDPosterior"]
@@ -21,7 +21,7 @@ _MIXES = {"plus": (1, 0), "minus": (0, 1), "quark": (0.5, 0.5), "antiquark": (0.
 
 def _parts(points: pd.DataFrame) -> Iterator[tuple[Tensor, Tensor, Functionals, Channel]]:
     """Rows of the table, the factor with which a channel enters each, and what to evaluate."""
-    x, xi, t, Q2 = torch.tensor(points[["x", "xi", "t", "Q2"]].to_numpy(float)).T
+    x, xi, t, Q2 = to_tensor(points[["x", "xi", "t", "Q2"]]).T
     wanted = Functionals(torch.full(x.shape, Kind.VALUE), x.abs().clamp(min=1e-12), xi, t, Q2)
     for positions in points.groupby(["gpd", "flavour", "combination"]).indices.values():
         rows, first = torch.tensor(positions), points.iloc[positions[0]]
@@ -76,7 +76,7 @@ class GPDPosterior(ABC):
         for rows, share, wanted, channel in _parts(points):
             factors = torch.stack([share, share**2, share**2])
             totals[:, rows] += factors * self.mean_and_variances(wanted, channel)
-        xi, t = torch.tensor(points[["xi", "t"]].to_numpy(float)).T
+        xi, t = to_tensor(points[["xi", "t"]]).T
         mean, variance, from_prior = totals.numpy()
         return points.assign(
             mean=mean,

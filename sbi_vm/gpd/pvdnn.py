@@ -38,14 +38,14 @@ class PVSettings:
     depth: int = 2
     beta: float = 2.0
     train_beta: bool = False
-    lambda_x: float = 1e-4
+    lambda_x: float = 1e-6
     lambda_xi: float = 0.0
     lambda_t: float = 0.0
     lambda_poly: float = 0.0
     grid_points: int = 181
     rule: Rule = NETWORK_RULE
-    steps: int = 800
-    batch_points: int = 6
+    steps: int = 1200
+    batch_points: int = 8
     learning_rate: float = 2e-2
 
 
@@ -62,8 +62,22 @@ class PVNetworks(nn.Module):
 
         self.weights = nn.ParameterList([uniform(i, i, o) for i, o in sizes])
         self.biases = nn.ParameterList([uniform(i, 1, o) for i, o in sizes])
+        self._steepen(batches)
         start = math.log(math.expm1(settings.beta))
         self.raw_beta = nn.Parameter(torch.full((count, 1), start), settings.train_beta)
+
+    @torch.no_grad()
+    def _steepen(self, batches: PointBatches) -> None:
+        """Start the first layer with steps in x and ξ on every scale down to the smallest ξ."""
+        weights, biases, xi = self.weights[0], self.biases[0], batches.kinematics[:, 0]
+        smallest = float(xi.where(xi > 0, 1).min())
+        slopes = smallest ** -torch.rand_like(weights[:, 0])
+        origin, unit = (
+            batches.inputs(xi[:1], xi.new_tensor(v), xi[:1], xi[:1])[0, 1] for v in (0, 1)
+        )
+        weights[:, 0] *= 2 * slopes
+        weights[:, 1] *= 2 * slopes / (unit - origin)
+        biases[:, 0] -= weights[:, 1] * origin
 
     @property
     def beta(self) -> Tensor:

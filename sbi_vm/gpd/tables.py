@@ -10,7 +10,7 @@ from scipy.stats import norm, rankdata
 from sklearn.covariance import ledoit_wolf_shrinkage
 
 from sbi_vm.errors import InputError, suggestion
-from sbi_vm.gpd.data import Channel, GPDData, Noise
+from sbi_vm.gpd.data import Channel, GPDData, Noise, to_tensor
 from sbi_vm.io.tables import Source, Table, read_table
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED, FLAVOURS
 from sbi_vm.simulators.gpd.operators import Functionals, Kind
@@ -163,14 +163,14 @@ def _cff_rows(table: Table, needs_errors: bool) -> pd.DataFrame:
 
 def _paired_noise(table: Table, rows: pd.DataFrame) -> Noise:
     """Independent errors, but for the covariance of Re and Im where a column gives it."""
-    errors, alone = torch.tensor(rows["err"].to_numpy()), np.ones(len(rows), bool)
+    errors, alone = to_tensor(rows["err"]), np.ones(len(rows), bool)
     numbers = rows.assign(number=range(len(rows))).pivot(columns="column", values="number")
     batches = []
     for gpd in "HE":
         name, columns = f"Re{gpd}_Im{gpd}_cov", [f"Re{gpd}", f"Im{gpd}"]
         if name in table and set(columns) <= set(numbers):
             both = numbers[columns].dropna()
-            pairs = torch.tensor(both.to_numpy(int))
+            pairs = to_tensor(both).long()
             blocks = torch.diag_embed(errors[pairs] ** 2)
             blocks[:, 0, 1] = blocks[:, 1, 0] = torch.from_numpy(
                 table.finite(name, both.index.to_numpy())
@@ -268,9 +268,7 @@ def read_data(
             np.pad(own, [(0, 0), (0, len(rows) - own.shape[1])], constant_values=np.nan)
         )
     index, channels = pd.MultiIndex.from_frame(rows[["gpd", "flavour", "plus"]]).factorize()
-    kind, x, xi, t, Q2, values = torch.tensor(
-        rows[["kind", "x", "xi", "t", "Q2", "value"]].to_numpy(float)
-    ).T
+    kind, x, xi, t, Q2, values = to_tensor(rows[["kind", "x", "xi", "t", "Q2", "value"]]).T
     return GPDData(
         Functionals(kind.long(), x, xi, t, Q2),
         values,

@@ -19,12 +19,18 @@ __all__ = ["Envelope", "KinematicModes", "features", "shape_functions", "shapes_
 _SPACING = 0.7
 _CENTRES = torch.arange(-11.0, 3.8, _SPACING, dtype=torch.float64)
 _BUMP_WIDTH = 0.6
+# Each bump is tilted by this power of 1 − β. Level ones would blur the steep fall towards β = 1.
+_BUILT_IN_FALLOFF = 4.5
 _PROFILE_ORDERS = (1, 2, 4)
 # A mean profile, and two changes of it that leave the forward limit alone, scaled by their sd.
-_PROFILE_MODES = torch.tensor([[0.5, 0.5, 0], [0.5, -0.5, 0], [0, 0.3, -0.3]], dtype=torch.float64)
+_PROFILE_MODES = torch.tensor(
+    [[0.45, 0.55, 0], [0.9, -0.7, -0.2], [-0.1, 0.4, -0.3]], dtype=torch.float64
+)
 _D_TERM_SD = torch.tensor([0.5, 0.1, 0.03], dtype=torch.float64)
 # The relative sd and the correlation length in y of each modulation of the envelope.
 _MODULATIONS = ((1.0, 1e3), (0.5, 3.0), (0.15, 1.0))
+# A further one grows as ln(1 − β), since the power of the fall-off is uncertain.
+_TAIL_SD = 0.6
 _NUM_DD = len(_PROFILE_ORDERS) * len(_CENTRES)
 
 
@@ -40,7 +46,9 @@ def _one_side(x: Tensor, xi: Tensor) -> Tensor:
     profiles = torch.stack([profile_norm(n) * bracket**n for n in _PROFILE_ORDERS], -2)
     bumps = (y[..., None] - _CENTRES).square_().mul_(-0.5 / _BUMP_WIDTH**2).clamp_(min=-60).exp_()
     height = _SPACING / (_BUMP_WIDTH * math.sqrt(2 * math.pi))
-    return ((profiles * (height * (high - low) * du / rest)[..., None, :]) @ bumps).flatten(-2)
+    measure = height * (high - low) * du / rest * (-y).sigmoid() ** _BUILT_IN_FALLOFF
+    values = (profiles * measure[..., None, :]) @ bumps
+    return (values / (-_CENTRES).sigmoid() ** _BUILT_IN_FALLOFF).flatten(-2)
 
 
 def shape_functions(x: Tensor, xi: Tensor, plus: bool) -> Tensor:
@@ -77,8 +85,10 @@ class Envelope:
     growth: Tensor
 
     @classmethod
-    def typical(cls, plus: bool) -> "Envelope":
-        return cls(*torch.tensor([0, 0.9 if plus else 0.5, 3.5, 0.5, 1.0, 0]).double())
+    def typical(cls, plus: bool, gpd: str = "H") -> "Envelope":
+        """F⁺ holds the sea, and positivity makes E fall faster than H."""
+        values = [0, 0.9 if plus else 0.5, 3.5 if gpd == "H" else 5.0, 0.5, 1.0, 0]
+        return cls(*torch.tensor(values).double())
 
     @classmethod
     def spread(cls) -> Tensor:
@@ -104,6 +114,10 @@ def _modulation_factor() -> Tensor:
     """The square root of the coefficients' covariance, before the envelope."""
     kernel = sum(
         sd**2 * _gaussian_kernel(_CENTRES, _CENTRES, length) for sd, length in _MODULATIONS
+    )
+    log_rest = torch.nn.functional.logsigmoid(-_CENTRES)
+    kernel = kernel + _TAIL_SD**2 * torch.outer(log_rest, log_rest) * _gaussian_kernel(
+        _CENTRES, _CENTRES, 1.0
     )
     values, vectors = torch.linalg.eigh(kernel)
     return torch.kron(
