@@ -1,5 +1,7 @@
 """The `sbi-vm` command. Each subcommand calls one public function."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from sbi_vm.amplitudes.result import Result
 
 app = typer.Typer(
-    help="Posteriors for hadron physics.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +24,13 @@ app = typer.Typer(
 
 Output = Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="The output folder.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+
+
+@app.callback()
+def _tolerate_any_terminal() -> None:
+    """Posteriors for hadron physics."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 from sbi_vm import DDPM, Ensemble, InputError, calibrate, compare, train_ensemble
 from sbi_vm.cli import app
 from sbi_vm.ddpm import DDPMConfig
-from sbi_vm.diagnostics.estimators import ESTIMATORS
 
 PRIOR = Independent(Normal(torch.zeros(3), torch.ones(3)), 1)
 SD = 0.5 / 1.25**0.5
@@ -96,19 +95,20 @@ def test_a_trained_ensemble_is_a_calibrated_sbi_posterior():
     assert (budget["model"] < 0.1 * budget["statistical"]).all()
 
 
-def test_compare_scores_every_estimator(tmp_path):
-    estimators = ESTIMATORS | {"ddpm": lambda prior: DDPM(prior, config=TINY)}
-    options = {"num_simulations": 3000, "num_observations": 1, "num_truths": 20, "max_seconds": 3}
-    result = compare(PRIOR, simulator, estimators, exact=Analytic(), **options)
-    assert list(result.table.index) == ["ddpm", "maf", "nsf", "fmpe", "npse"]
-    assert result.table.notna().all(axis=None)
-    assert result.table.loc["ddpm", "c2st"] < 0.57
-    assert result.table.loc["ddpm", "width"] == pytest.approx(1, abs=0.12)
-    against_wrong = compare(
-        PRIOR, simulator, {"a": estimators["ddpm"]}, exact=Analytic(2), **options
-    )
-    assert against_wrong.table.loc["a", "c2st"] > 0.65
-    assert against_wrong.table.loc["a", "width"] == pytest.approx(0.5, abs=0.07)
+def test_compare_runs_every_estimator():
+    options = {"num_simulations": 1000, "num_observations": 1, "num_truths": 2, "max_seconds": 1}
+    table = compare(PRIOR, simulator, **options).table
+    assert list(table.index) == ["ddpm", "maf", "nsf", "fmpe", "npse"]
+    assert table.notna().all(axis=None)
+
+
+@pytest.mark.parametrize(("stretch", "low", "high"), [(1, 0.45, 0.57), (2, 0.65, 0.85)])
+def test_compare_scores_against_the_exact_posterior(stretch, low, high):
+    estimators = {"tiny": lambda prior: DDPM(prior, config=TINY)}
+    options = {"num_simulations": 5000, "num_observations": 1, "num_truths": 20}
+    row = compare(PRIOR, simulator, estimators, exact=Analytic(stretch), **options).table.iloc[0]
+    assert low < row["c2st"] < high
+    assert row["width"] == pytest.approx(1 / stretch, rel=0.12)
 
 
 def test_unknown_estimator_is_named():

@@ -82,6 +82,7 @@ class _AmplitudeTarget:
         flips = torch.stack(
             [imaginary, unnatural * imaginary, (1 - unnatural) * imaginary, unnatural]
         )
+        self._unnatural = torch.tensor(["_U" in name for name in self.tier.component_names])
         self._reflections = 1 - 2 * flips.T
 
     def sample_prior(self, count: int) -> Tensor:
@@ -113,10 +114,11 @@ class _AmplitudeTarget:
         if self.tier.has_flip:
             turn = torch.rand(count) < 0.4
             angle = torch.randn(count) * torch.empty(count).uniform_(-5, 0).exp()
-            original = from_components((self._to_sampler.T @ z).T)
-            components = torch.where(
-                turn, to_components(rotate_recoil(original, angle)).T, components
-            )
+            original = self._to_sampler.T @ z
+            turned = to_components(rotate_recoil(from_components(original.T), angle)).T
+            # Where U is tiny, its prior allows only a turn that leaves it behind.
+            left_behind = self._unnatural[:, None] & (torch.rand(count) < 0.6)
+            components = torch.where(turn, torch.where(left_behind, original, turned), components)
             log_factor = log_factor * ~turn
         return self._to_sampler @ components, log_factor.sum(0)
 

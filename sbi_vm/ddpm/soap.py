@@ -9,7 +9,6 @@ from torch import Tensor, nn
 __all__ = ["SOAP"]
 
 _MOMENTUM, _DECAY = 0.9, 0.98
-_WEIGHT_DECAY = 0.1
 _REFRESH_EVERY = 40
 _LARGEST_SIDE = 1024
 
@@ -32,7 +31,7 @@ class _Stack:
     def _from_basis(self, matrices: Tensor) -> Tensor:
         return self.bases[0] @ matrices @ self.bases[1].mT if self.bases else matrices
 
-    def step(self, rate: float, count: int) -> None:
+    def step(self, rate: float, weight_decay: float, count: int) -> None:
         gradient = torch.stack(
             [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
         )
@@ -40,7 +39,7 @@ class _Stack:
         self.momentum.lerp_(rotated, 1 - _MOMENTUM)
         self.variance.lerp_(rotated.square(), 1 - _DECAY)
         update = self._from_basis(self.momentum / (self.variance.sqrt() + 1e-10))
-        shrink = 1 - rate * _WEIGHT_DECAY if gradient.dim() > 2 else 1
+        shrink = 1 - rate * weight_decay if gradient.dim() > 2 else 1
         rate *= (1 - _DECAY**count) ** 0.5 / (1 - _MOMENTUM**count)
         for parameter, change in zip(self.parameters, update, strict=True):
             parameter.mul_(shrink).sub_(change, alpha=rate)
@@ -66,8 +65,8 @@ class _Stack:
 class SOAP(torch.optim.Optimizer):
     """It reaches the precision that narrow posteriors need in far fewer steps than Adam."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float) -> None:
-        super().__init__(parameters, {"lr": lr})
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
         by_shape = defaultdict(list)
         for parameter in self.param_groups[0]["params"]:
             by_shape[parameter.shape].append(parameter)
@@ -76,5 +75,6 @@ class SOAP(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         self._count += 1
+        settings = self.param_groups[0]
         for stack in self._stacks:
-            stack.step(self.param_groups[0]["lr"], self._count)
+            stack.step(settings["lr"], settings["weight_decay"], self._count)

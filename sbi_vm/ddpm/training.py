@@ -107,7 +107,13 @@ def train(
 
     parameters = [parameter for parameter in estimator.parameters() if parameter.requires_grad]
     paper = estimator.config.recipe == "paper"
-    optimizer = (torch.optim.Adam if paper else SOAP)(parameters, lr=plan.learning_rate)
+    # Weights forget over some ten epochs, so the more simulations, the less they are held back.
+    decay = min(0.1, 1 / (10 * steps_per_epoch * plan.learning_rate))
+    optimizer = (
+        torch.optim.Adam(parameters, plan.learning_rate)
+        if paper
+        else SOAP(parameters, plan.learning_rate, decay)
+    )
     history, losses, done = History(), [], 0.0
     layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
     bar = tqdm(total=_CHECKS, desc="Training", disable=not progress, bar_format=layout)

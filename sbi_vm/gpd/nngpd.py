@@ -20,6 +20,8 @@ __all__ = ["NNGPDSettings", "fit_nngpd", "uncertainty_split"]
 
 _LOOKAHEAD_STEPS, _LOOKAHEAD_SHARE = 5, 0.5
 _STEPS_PER_EPOCH = 25
+# The paper sums most terms over its batch. Here they are means, so the others are divided too.
+_PAPER_BATCH = 256
 
 
 def _paper_weights() -> dict[str, float]:
@@ -39,7 +41,7 @@ def _paper_weights() -> dict[str, float]:
 
 @dataclass(frozen=True)
 class NNGPDSettings:
-    """Every loss term is a mean, of squared differences that ignore the data's errors."""
+    """As in the paper, the losses are squared differences that ignore the data's errors."""
 
     width: int = 100
     depth: int = 3
@@ -69,8 +71,8 @@ class _BayesianNetwork(nn.Module):
         return self.mean + self.log_sd.exp() * torch.randn_like(self.mean)
 
     def divergence(self) -> Tensor:
-        """From the standard normal prior, per weight."""
-        return ((self.mean.square() + (2 * self.log_sd).exp() - 1) / 2 - self.log_sd).mean()
+        """From the standard normal prior."""
+        return ((self.mean.square() + (2 * self.log_sd).exp() - 1) / 2 - self.log_sd).sum()
 
     def forward(self, inputs: Tensor, weights: Tensor) -> Tensor:
         hidden = inputs
@@ -108,9 +110,12 @@ def _losses(
         yield "symmetry", curves[:, 0].square().mean()
     else:
         yield "smoothness", curves.diff().square().mean()
+        # Without dropout, whose noise would pass for diversity and is absent from the draws.
+        network.eval()
         others = torch.stack([with_weights(network.draw())(grid[::4], *at) for _ in range(4)])
-        yield "diversity", -(others.var(0) + 1e-8).log().mean()
-    yield "KL", network.divergence()
+        network.train()
+        yield "diversity", -(others.var(0) + 1e-8).log().mean() / _PAPER_BATCH
+    yield "KL", network.divergence() / _PAPER_BATCH
 
 
 def _train(

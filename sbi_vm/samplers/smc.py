@@ -61,9 +61,10 @@ def _reweight(log_weights: Tensor) -> Tensor:
 
 
 def _sweep(
-    target: Target, particles: Particles, beta: float, mixture: Mixture, max_steps: int
+    target: Target, particles: Particles, beta: float, mixture: Mixture, max_steps: int, jumps: int
 ) -> Particles:
-    particles = jump_move(target, particles, beta)
+    for _ in range(jumps):
+        particles = jump_move(target, particles, beta)
     particles = hamiltonian_move(target, particles, beta, mixture, max_steps)
     particles = jump_move(target, particles, beta)
     return independent_move(target, particles, beta, mixture)
@@ -73,10 +74,11 @@ def _record(
     target: Target, particles: Particles, mixture: Mixture, sweeps: int, thinning: int
 ) -> tuple[Particles, Tensor, Tensor]:
     """The last state, then draws and their log likelihoods, ordered by particle."""
-    history = []
+    # Slow mixing is mostly due to the funnels, which the jumps cross.
+    history, jumps = [], 1 if thinning == 1 else 6
     for _ in range(sweeps):
         for _ in range(thinning):
-            particles = _sweep(target, particles, 1.0, mixture, _FINAL_STEPS)
+            particles = _sweep(target, particles, 1.0, mixture, _FINAL_STEPS, jumps)
         history.append(particles)
     draws = torch.stack([state.z for state in history], -1).flatten(1)
     return particles, draws, torch.stack([s.log_likelihood for s in history], -1).flatten()
@@ -105,7 +107,9 @@ def sample_smc(target: Target, num_particles: int = 512, min_ess: float = 1000) 
         previous, beta = beta, _next_beta(particles.log_likelihood, beta)
         weights = num_particles * ((beta - previous) * particles.log_likelihood).softmax(0)
         mixture = mixture.adapt(particles.z, weights)
-        particles = _sweep(target, particles[_resample(weights)], beta, mixture, _TEMPERING_STEPS)
+        particles = _sweep(
+            target, particles[_resample(weights)], beta, mixture, _TEMPERING_STEPS, 1
+        )
 
     particles, draws, _ = _record(target, particles, mixture, 3, 1)
     for thinning in _THINNINGS:

@@ -143,7 +143,7 @@ class KinematicModes:
         eigenvalues, vectors = torch.linalg.eigh(
             1 + sd**2 * _gaussian_kernel(anchors, anchors, length)
         )
-        kept = eigenvalues > 1e-4 * len(anchors)
+        kept = eigenvalues > 1e-6 * len(anchors)
         return cls(anchors, length, sd, vectors[:, kept] / eigenvalues[kept].sqrt())
 
     def __call__(self, values: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def power_series_gpd(
     """
     xi = xi.clamp(min=1e-9)
     inside = (x > -xi) & (x < 1)
-    x = torch.where(inside, x, 0.5)
+    x = torch.where(inside, x, 0)
     low, high = (x - xi) / (1 - xi), (x + xi) / (1 + xi)
     norm = profile_norm(order) * (1 - xi**2) ** order / xi ** (2 * order + 1)
     # Half-integer α has removable poles.
@@ -65,7 +65,9 @@ def power_series_gpd(
         return total * torch.exp((1 - alpha) * beta.log())
 
     positive = low > 0
-    closed = antiderivative(high) - positive * antiderivative(torch.where(positive, low, 1))
+    closed = antiderivative(high)
+    if positive.any():
+        closed = closed - positive * antiderivative(torch.where(positive, low, 1))
 
     half = xi * (1 - x) / (1 - xi**2)
     narrow = 2 * half < _NARROW * high

@@ -46,9 +46,10 @@ class TableSimulator(ABC):
 
     def __call__(self, theta: Tensor) -> Tensor:
         theta = torch.as_tensor(theta, dtype=torch.float32)
-        rows = theta.reshape(-1, theta.shape[-1]).split(2048)
-        mean = torch.cat([self.mean(chunk) for chunk in rows]).view(*theta.shape[:-1], -1)
-        return torch.addcmul(mean, torch.randn_like(mean), self.errors)
+        rows = theta.reshape(-1, theta.shape[-1]).split(512)
+        means = map(self.mean, rows)
+        x = torch.cat([torch.addcmul(mean, torch.randn_like(mean), self.errors) for mean in means])
+        return x.view(*theta.shape[:-1], -1)
 
 
 class BasisSimulator(TableSimulator):
