@@ -108,7 +108,7 @@ def fit(
 @app.command()
 def fit_sdme(
     table: Annotated[Path, typer.Argument(help="Columns epsilon, sdme, value, stat, syst.")],
-    output: Output = Path("results"),
+    output: Output = Path("results-sdme"),
     covariance: Annotated[Path | None, typer.Option(help="Statistical; replaces stat.")] = None,
     prior: PriorName = "hierarchical",
     sign_convention: Literal["paper", "opposite"] = "paper",
@@ -209,7 +209,7 @@ def gpd_fit(
     forward: Annotated[Path | None, typer.Option(help="Values at ξ = t = 0.")] = None,
     at: Annotated[Path | None, typer.Option(help="Points x, xi, t, Q2 to report.")] = None,
     method: Literal["gaussian", "pvdnn", "nngpd", "ddpm"] = "gaussian",
-    output: Output = Path("results"),
+    output: Output = Path("results-gpd"),
     seed: Seed = 0,
 ) -> None:
     """A GPD with error bands, from Compton form factors and moments."""

@@ -145,6 +145,16 @@ def test_proposals_are_refused(gaussian):
         DDPM(PRIOR).append_simulations(theta, simulate(theta), proposal=proposal)
 
 
+def test_sbi_keywords_are_accepted(capsys):
+    theta = PRIOR.sample((300,))
+    inference = DDPM(PRIOR, config=SMALL).append_simulations(theta, torch.randn(300, 2))
+    estimator = inference.train(max_num_epochs=200, stop_after_epochs=5, show_train_summary=True)
+    assert inference.summary["epochs_trained"][0] < 45
+    assert "Epochs trained" in capsys.readouterr().out
+    posterior = inference.build_posterior(estimator, prior=PRIOR, sample_with="direct")
+    assert posterior.sample(x=torch.zeros(2)).shape == (2,)
+
+
 def test_training_leaves_no_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trained(PRIOR, simulate)

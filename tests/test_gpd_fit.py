@@ -144,9 +144,15 @@ def test_errors_covariances_and_replicas_describe_the_same_noise(cff):
     assert len(gpd_fit(replicas, at=AT).data) == 24
 
 
-def test_data_that_no_gpd_gives_fail_the_check(cff):
-    cff["ReH"] *= np.resize([1, -1], 12)
-    assert not gpd_fit(cff, at=AT).checks[0].passed
+def test_underestimated_errors_fail_the_check_and_are_enlarged(cff):
+    honest = gpd_fit(cff, at=AT)
+    cff[["ReH", "ImH"]] += cff[["ReH_err", "ImH_err"]].to_numpy() * torch.randn(12, 2).numpy()
+    cff[["ReH_err", "ImH_err"]] /= 5
+    result = gpd_fit(cff, at=AT)
+    assert not result.checks[0].passed
+    assert honest.posterior.error_factor == 1
+    assert result.posterior.error_factor == pytest.approx(5, rel=0.4)
+    assert (abs(result.bands["mean"] - honest.bands["mean"]) < 2 * result.bands["sd"]).all()
 
 
 @pytest.mark.parametrize(

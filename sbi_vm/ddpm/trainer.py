@@ -2,7 +2,7 @@
 
 import warnings
 from copy import deepcopy
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 from sbi.inference.trainers.npe.npe_base import PosteriorEstimatorTrainer
@@ -109,11 +109,18 @@ class DDPM(PosteriorEstimatorTrainer):
         clip_max_norm: float | None = 1.0,
         retrain_from_scratch: bool = False,
         max_seconds: float | None = None,
+        stop_after_epochs: int | None = None,
+        show_train_summary: bool = False,
+        resume_training: bool = True,
+        force_first_round_loss: bool = True,
     ) -> DiffusionEstimator:
         """Train, or go on training, and return the estimator.
 
         The learning rate falls to zero over `max_num_epochs` or `max_seconds`, whichever ends
-        first. Settings that are left out come from the config.
+        first. Settings that are left out come from the config. Training stops early after
+        `stop_after_epochs` without improvement, or else after a quarter of its budget without.
+        The last two arguments are sbi's, and change nothing: a second call always goes on from
+        the first, and there is only one loss.
         """
         if not self._theta_roundwise:
             raise RuntimeError("No simulations found. Call append_simulations() before train().")
@@ -131,6 +138,7 @@ class DDPM(PosteriorEstimatorTrainer):
             max_seconds,
             validation_fraction,
             clip_max_norm,
+            stop_after_epochs,
         )
         estimator = self._neural_net.to(self._device)
         history = train(
@@ -140,20 +148,26 @@ class DDPM(PosteriorEstimatorTrainer):
         self._summary["validation_loss"] += history.validation_loss
         self._summary["epochs_trained"].append(history.epochs)
         self._summary["best_validation_loss"].append(min(history.validation_loss))
+        if show_train_summary:
+            print(self._describe_round(0, self._summary))
         return deepcopy(estimator)
 
     def build_posterior(
         self,
         density_estimator: DiffusionEstimator | None = None,
+        prior: Distribution | None = None,
+        sample_with: Literal["direct"] = "direct",
         sampler: Sampler | None = None,
         sampling_steps: int | None = None,
     ) -> DDPMPosterior:
         """An sbi posterior, with the config's sampler unless another is given."""
+        if sample_with != "direct":
+            raise ValueError("DDPM samples directly. Choose how with `sampler`, not `sample_with`.")
         estimator = deepcopy(density_estimator or self._neural_net)
         if estimator is None:
             raise RuntimeError("Nothing has been trained. Call train() before build_posterior().")
         changes = {"sampler": sampler, "sampling_steps": sampling_steps}
         changes = {key: value for key, value in changes.items() if value is not None}
         estimator.config = DDPMConfig.model_validate(estimator.config.model_dump() | changes)
-        self._posterior = DDPMPosterior(estimator, self._prior, device=self._device)
+        self._posterior = DDPMPosterior(estimator, prior or self._prior, device=self._device)
         return self._posterior

@@ -33,6 +33,13 @@ class Plan:
     max_seconds: float | None
     validation_fraction: float
     clip_max_norm: float | None
+    stop_after_epochs: int | None
+
+    def patience(self, epochs_per_check: float) -> float:
+        """The checks without improvement after which training stops."""
+        if self.stop_after_epochs is None:
+            return _PATIENCE
+        return self.stop_after_epochs / epochs_per_check
 
     def steps(self, steps_per_epoch: int) -> float:
         if self.epochs is not None:
@@ -96,7 +103,8 @@ def train(
 ) -> History:
     """Train in place, and keep the weights with the best validation loss."""
     start = time.monotonic()
-    order = torch.randperm(len(theta))
+    # A fixed split, so that a second call does not validate on what the first has learned.
+    order = torch.randperm(len(theta), generator=torch.Generator().manual_seed(0))
     theta, x = estimator.scale_theta(theta)[order], estimator.scale_x(x)[order]
     held = min(_VALIDATION_ROWS, max(1, int(plan.validation_fraction * len(theta))))
     validation, theta, x = _Validation(estimator, theta[:held], x[:held]), theta[held:], x[held:]
@@ -136,7 +144,8 @@ def train(
             history.epochs, losses = step / steps_per_epoch, []
             bar.set_postfix(validation_loss=f"{history.validation_loss[-1]:.4f}", refresh=False)
             bar.update()
-            if done >= 1 or (validation.checks_since_best >= _PATIENCE and not paper):
+            patience = plan.patience(history.epochs / len(history.validation_loss))
+            if done >= 1 or (validation.checks_since_best >= patience and not paper):
                 break
     bar.close()
     if validation.best is None:

@@ -115,9 +115,10 @@ class GPDData:
         return len(self.values)
 
     def by_channel(self) -> dict[Channel, Tensor]:
-        """A mask of rows for each channel that has any."""
+        """A mask of rows for each channel that has any, with H⁺ first."""
         masks = {channel: self.channel == index for index, channel in enumerate(self.channels)}
-        return {channel: mask for channel, mask in masks.items() if mask.any()}
+        ordered = sorted(masks, key=lambda channel: (channel.gpd != "H", not channel.plus))
+        return {channel: masks[channel] for channel in ordered if masks[channel].any()}
 
     def select(self, kept: Tensor) -> "GPDData":
         replicas = None if self.replicas is None else self.replicas[:, kept]

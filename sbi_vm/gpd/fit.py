@@ -61,7 +61,12 @@ class GPDResult:
     def checks(self) -> list[Check]:
         passed = bool(chi2.sf(self.chi2, len(self.data)) > 1e-3)
         message = f"χ² = {self.chi2:.1f} for {len(self.data)} data."
-        if not passed:
+        if isinstance(self.posterior, GaussianPosterior) and self.posterior.error_factor > 1:
+            message += (
+                " No smooth GPD describes them, so their errors were multiplied by "
+                f"{self.posterior.error_factor:.1f} for the bands."
+            )
+        elif not passed:
             message += " The fit does not describe the data, so do not trust its bands."
         found = [Check("Goodness of fit", passed, message)]
         if self.closure:

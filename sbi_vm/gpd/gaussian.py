@@ -1,11 +1,13 @@
 """The default method: the closed-form posterior on the double-distribution basis."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import pandas as pd
 import torch
+from scipy.stats import chi2
 from torch import Tensor
 
 from sbi_vm.errors import InputError
@@ -21,6 +23,7 @@ __all__ = ["GaussianPosterior"]
 
 _EVIDENCE_ROWS = 400
 _DRAWS = 400
+_MIN_FIT_PROBABILITY = 1e-3
 # The correlation length and relative sd of changes beyond the envelope's, in t and in ln Q².
 _IN_T, _IN_LOG_Q2 = (0.7, 0.3), (1.5, 0.15)
 _FLAVOUR_SIZES = torch.tensor([1.0, 1.0, 0.3], dtype=torch.float64)
@@ -80,6 +83,11 @@ class GaussianPosterior(GPDPosterior):
             self._sectors[plus] = _Sector(self, data, plus, self._seeds[plus])
         return self._sectors[plus]
 
+    @property
+    def error_factor(self) -> float:
+        """The largest factor by which errors were enlarged, because no GPD fitted the data."""
+        return max(self._sector(channel.plus).error_factor for channel in self._data.by_channel())
+
     def mean(self, wanted: Functionals, channel: Channel) -> Tensor:
         sector = self._sector(channel.plus)
         return torch.cat([rows @ sector.solution.mean for rows in sector.designs(wanted, channel)])
@@ -103,6 +111,7 @@ class _Sector:
 
     def __init__(self, model: GaussianPosterior, data: GPDData, plus: bool, seed: int) -> None:
         self._model, self._plus, self._seed = model, plus, seed
+        self.error_factor = 1.0
         self._envelopes = {gpd: Envelope.typical(plus, gpd) for gpd in model.gpds}
         one = Functionals.grid([1], *torch.tensor([[0.1], [0.0], [4.0]]))
         size = next(self.designs(one, Channel(plus=plus))).shape[1]
@@ -125,6 +134,7 @@ class _Sector:
                 )
                 both = torch.cat([design, data.values[rows, None]], 1).view(*blocks.shape, -1)
                 white = torch.linalg.solve_triangular(factor, both, upper=False).flatten(0, 1)
+                white /= self.error_factor
                 yield white[:, :-1], white[:, -1]
 
         self.solution = LinearPosterior.solve(chunks(), len(data), size)
@@ -143,27 +153,40 @@ class _Sector:
         typical = torch.stack([envelope.vector() for envelope in self._envelopes.values()])
 
         def cost(shifts: Tensor) -> Tensor:
-            vectors = zip(self._model.gpds, typical + Envelope.spread() * shifts, strict=True)
-            self._envelopes = {gpd: Envelope(*vector) for gpd, vector in vectors}
+            """Sets the envelopes. The last shift is the log of the errors' factor."""
+            vectors = typical + Envelope.spread() * shifts[:-1].view_as(typical)
+            self._envelopes = {
+                g: Envelope(*v) for g, v in zip(self._model.gpds, vectors, strict=True)
+            }
             found = self._features(shapes, few.functionals, is_E)
-            kernel = found @ found.T * smooth_kernel
-            factor = torch.linalg.cholesky(kernel + noise + 1e-11 * kernel.diag().diag())
-            pulls = torch.linalg.solve_triangular(factor, few.values[:, None], upper=False)
-            return factor.diag().log().sum() + (pulls.square().sum() + shifts.square().sum()) / 2
+            kernel, scaled_noise = found @ found.T * smooth_kernel, noise * (2 * shifts[-1]).exp()
+            factor = torch.linalg.cholesky(kernel + scaled_noise + 1e-11 * kernel.diag().diag())
+            solved = torch.cholesky_solve(few.values[:, None], factor)[:, 0]
+            return factor.diag().log().sum() + (few.values @ solved + shifts.square().sum()) / 2
 
-        def with_gradient(shifts: Tensor) -> tuple[Tensor, Tensor]:
-            with torch.enable_grad():
-                value = cost(shifts.requires_grad_())
-                return value.detach(), torch.autograd.grad(value, shifts)[0]
+        def best_shifts(free_errors: bool) -> Tensor:
+            free = torch.cat([torch.ones(typical.numel()), torch.tensor([float(free_errors)])])
 
-        cost(minimize(with_gradient, torch.zeros_like(typical), evaluations=40, bound=4))
+            def with_gradient(shifts: Tensor) -> tuple[Tensor, Tensor]:
+                with torch.enable_grad():
+                    value = cost(free * shifts.requires_grad_())
+                    return value.detach(), torch.autograd.grad(value, shifts)[0]
+
+            return minimize(with_gradient, 0 * free, evaluations=40, bound=4)
+
+        # Data that contradict each other would otherwise be chased with a wild GPD.
+        shifts = best_shifts(free_errors=True)
+        if chi2.sf(len(few) * math.exp(2 * shifts[-1]), len(few)) >= _MIN_FIT_PROBABILITY:
+            shifts = best_shifts(free_errors=False)
+        self.error_factor = math.exp(shifts[-1])
+        cost(shifts)
 
         # The evidence shrinks the envelope to save on freedom that the data do not need.
         # Restore the size that the data have, since that freedom is set relative to it.
         variances = (
             self._features(shapes, few.functionals, is_E).square().sum(1) * smooth_kernel.diag()
         )
-        excess = few.values.square() / (variances + noise.diag())
+        excess = few.values.square() / (variances + self.error_factor**2 * noise.diag())
         for gpd, envelope in self._envelopes.items():
             if (own := is_E == (gpd == "E")).any():
                 log_size = envelope.log_size + excess[own].mean().clamp(min=1).log() / 2

@@ -81,7 +81,7 @@ class GPDPosterior(ABC):
         return points.assign(
             mean=mean,
             sd=np.sqrt(variance),
-            prior_fraction=from_prior / np.maximum(variance, 1e-300),
+            prior_fraction=(from_prior + 1e-300) / (variance + 1e-300),
             physical=is_physical(xi, t).numpy(),
         )
 
