@@ -12,7 +12,7 @@ from sbi_vm.tasks import load_task
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulations", type=int, default=20_000)
-    parser.add_argument("--max-seconds", type=float, default=240)
+    parser.add_argument("--max-seconds", type=float)
     options = parser.parse_args()
     short = {
         f"ddpm, {epochs} epochs": partial(
@@ -27,7 +27,7 @@ def main() -> None:
         short | ESTIMATORS,
         exact=task.exact,
         num_simulations=options.simulations,
-        num_truths=50,
+        num_truths=30,
         max_seconds=options.max_seconds,
     )
     print(result.table.to_string(float_format="{:.3f}".format))
