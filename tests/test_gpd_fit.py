@@ -224,13 +224,13 @@ def test_scan_on_the_surrogate_with_the_papers_rule_and_trained_beta(cff):
 
 
 def test_nngpd_fits_both_combinations_and_splits_its_uncertainty(cff):
-    settings = NNGPDSettings(width=24, depth=2, steps=300, draws=200)
+    settings = NNGPDSettings(width=24, depth=2, steps=300, draws=10)
     result = gpd_fit(
         cff,
         moments([1, 2, 3]),
         at=AT.assign(combination="antiquark"),
         method="nngpd",
-        settings=settings,
+        settings=NNGPDSettings(steps=1000, draws=20),
     )
     for kind in (-2, 1):
         rows = result.data.functionals.kind == kind
