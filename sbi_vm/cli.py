@@ -50,7 +50,7 @@ def _show(result: "Result", folder: Path) -> None:
     table = rows.assign(cell=cells).pivot(index="bin", columns="quantity", values="cell")
     typer.echo(table[rows["quantity"].unique()].reset_index().to_string(index=False))
     if rows["prior_dominated"].any():
-        typer.echo("* set mainly by the prior")
+        typer.echo("* the prior, more than the data, sets the width of this interval")
     for problem in result.problems:
         typer.echo(problem, err=True)
     typer.echo(f"Report: {folder / 'report.html'}")

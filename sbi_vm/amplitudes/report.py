@@ -111,7 +111,7 @@ def _details(bin_: FittedBin) -> Section:
     )
     table = summary[["quantity", "mean", "sd", "q16", "q50", "q84"]].assign(
         limit=limits.astype(object).fillna(""),
-        prior=summary["prior_dominated"].map({True: "set mainly by the prior", False: ""}),
+        prior=summary["prior_dominated"].map({True: "width set mainly by the prior", False: ""}),
     )
     return Section(f"Bin {bin_.number}", text, bin_.checks, table=table, folded=True)
 

@@ -41,6 +41,8 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
             )
         if axes.get_ylim()[0] < 0 < axes.get_ylim()[1]:
             axes.axhline(0, color="0.8", lw=0.8, zorder=0)
+        if table["x"].nunique() == 1:
+            axes.set_xticks(table["x"].unique())
         axes.set_title(label(name), fontsize=11)
         axes.tick_params(labelsize=8)
     figure.supxlabel(x_label)
@@ -95,9 +97,12 @@ def corner_plot(
             plot_density=False,
             no_fill_contours=True,
             max_n_ticks=3,
+            labelpad=0.12,
             hist_kwargs={"density": True},
             quiet=True,
         )
+    for diagonal in figure.axes[:: len(low) + 1]:
+        diagonal.set_ylim(0, 1.1 * diagonal.dataLim.ymax)
     handles = [Line2D([], [], color=f"C{i}", label=name) for i, name in enumerate(samples)]
     if truth is not None:
         handles.append(Line2D([], [], color="k", label="truth"))
