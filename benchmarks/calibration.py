@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--mc-factor", type=float, default=50)
     parser.add_argument("--no-unnatural", action="store_true", help="truths with U = 0")
     parser.add_argument("--shapes-only", action="store_true", help="fit without luminosities")
-    parser.add_argument("--seed", type=int, default=2029)
+    parser.add_argument("--seed", type=int, default=2030)
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     rows = Parallel(options.jobs)(delayed(one_truth)(options, i) for i in range(options.truths))

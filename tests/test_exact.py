@@ -159,6 +159,19 @@ def test_with_perfect_resolution_the_likelihood_is_the_textbook_one(absolute):
     assert (gaussian.log_prob(draws) - textbook).std() > 0.1
 
 
+def test_a_mode_that_tempering_loses_is_recovered():
+    """With a flip amplitude this large, the prior steers most particles into a worse mode."""
+    theta = torch.tensor([
+        0.208, -0.398, -0.1, -0.016, -0.013, -0.322, 0.017, -0.024, -0.024, 0.045, 0.004, 0.03,
+        -0.143, -0.096, 0.036, -0.174, 0.117, 0.005, -0.63, -0.029, -0.002, 0.009, 0.188, -0.021,
+        0.011, -0.153, -0.019, 0.029, -0.065, 0.059, 0.051, -0.049, 0.105, -0.06,
+    ])  # fmt: skip
+    _, likelihood = event_likelihood(samples(TIERS["full"], theta, 4600, ToyDetector()))
+    for _ in range(4):
+        draws = exact_posterior(likelihood).theta
+        assert ((draws.mean(0) - theta) / draws.std(0)).square().mean() < 3
+
+
 def test_prior_fraction_is_the_priors_share_of_a_gaussian_precision():
     tier = TIERS["longitudinal"]
     theta = example_theta(tier, "rho0", 0.75).double()

@@ -25,6 +25,8 @@ __all__ = ["ExactPosterior", "GoodnessOfFit", "exact_posterior", "scale_free_pri
 
 # Where the data leave the norm free, it is held near 1. The priors keep norm and shape independent.
 _NORM_TOLERANCE = 0.03
+_SEARCH_STARTS, _SEARCH_STEPS = 24, 100
+_CLEARLY_BETTER = 2.0  # in log likelihood
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,17 @@ class _AmplitudeTarget:
 
     def log_remainder(self, z: Tensor) -> Tensor:
         return self.likelihood.remainder(bilinears_by_column(z, self.tier))
+
+    def better_maximum(self, z: Tensor) -> Tensor | None:
+        _, local = self.likelihood.maximize(z, _SEARCH_STEPS)
+        found, best = self.likelihood.search(_SEARCH_STARTS, _SEARCH_STEPS)
+        if best < local + _CLEARLY_BETTER:
+            return None
+        if self.likelihood.scale is None:
+            found = found / found.norm()
+        # In the default gauge the flip amplitudes are small, as the prior expects.
+        amplitudes = self.tier.amplitudes(self.monitor(found) / self.scale)
+        return self._to_sampler @ to_components(amplitudes).T.float()
 
     def propose_jump(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Rescale one block, which crosses the prior's funnels, or else reflect; and turn R(α)."""

@@ -70,10 +70,14 @@ class Likelihood(ABC):
         best, index = self.of_columns(maxima)[0].max(0)
         return maxima[:, index, None], float(best)
 
-    def first_fit(self) -> Tensor:
-        """The bilinears of a rough maximum, from random starts."""
+    def search(self, starts: int, iterations: int) -> tuple[Tensor, float]:
+        """`maximize`, from isotropic random starts."""
         size = 2 * self.tier.num_amplitudes
-        best, _ = self.maximize(torch.randn(size, _STARTS) / size**0.5, iterations=60)
+        return self.maximize(torch.randn(size, starts) / size**0.5, iterations)
+
+    def first_fit(self) -> Tensor:
+        """The bilinears of a rough maximum."""
+        best, _ = self.search(_STARTS, iterations=60)
         return bilinears_by_column(best, self.tier)[:, 0]
 
 

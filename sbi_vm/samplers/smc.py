@@ -18,6 +18,7 @@ _KEPT_SWEEPS = 8
 _SURVIVING_FRACTION = 0.6
 _MAX_RHAT = 1.02
 _TEMPERING_STEPS, _FINAL_STEPS = 8, 24
+_SETTLING_SWEEPS = 8
 _THINNINGS = (1, 2, 4, 8, 16)
 
 
@@ -84,6 +85,23 @@ def _record(
     return particles, draws, torch.stack([s.log_likelihood for s in history], -1).flatten()
 
 
+def _add_mode(
+    target: Target, particles: Particles, mixture: Mixture, point: Tensor
+) -> tuple[Particles, Mixture]:
+    """Settle half of the particles around a point. Later moves between modes set its weight."""
+    kept = particles[torch.arange(0, len(particles), 2)]
+    spread = 0.3 * mixture.factors.norm(dim=-1).median()
+    settlers = Particles.at(target, point + spread * torch.randn_like(kept.z), kept.step)
+    own = Mixture.fit(mixture.phases, settlers.z, torch.ones(1, len(kept)), point.T)
+    for _ in range(_SETTLING_SWEEPS):
+        settlers = _sweep(target, settlers, 1.0, own, _TEMPERING_STEPS, 1)
+        own = own.refit(settlers.z, torch.ones(len(kept)))
+    z = torch.cat([kept.z, settlers.z], 1)
+    shares = torch.block_diag(mixture.log_terms(kept.z).softmax(0), torch.ones(1, len(kept)))
+    both = Mixture.fit(mixture.phases, z, shares, torch.cat([mixture.means, own.means]))
+    return Particles.at(target, z, torch.cat([kept.step, settlers.step])), both
+
+
 def _convergence(quantities: Tensor) -> tuple[float, float]:
     chains = quantities.T.reshape(quantities.shape[1], CHAINS, -1).double().numpy()
     ess, rhat = array_stats.ess(chains, method="mean"), array_stats.rhat(chains, method="split")
@@ -110,6 +128,11 @@ def sample_smc(target: Target, num_particles: int = 512, min_ess: float = 1000) 
         particles = _sweep(
             target, particles[_resample(weights)], beta, mixture, _TEMPERING_STEPS, 1
         )
+
+    # A mode that the prior disfavours can die out before the likelihood has made its case.
+    missed = target.better_maximum(particles.z[:, particles.log_likelihood.argmax(), None])
+    if missed is not None:
+        particles, mixture = _add_mode(target, particles, mixture, missed)
 
     particles, draws, _ = _record(target, particles, mixture, 3, 1)
     for thinning in _THINNINGS:

@@ -29,6 +29,9 @@ class Target(Protocol):
     def log_remainder(self, z: Tensor) -> Tensor:
         """A small part of the log likelihood, so costly that only the final draws get it."""
 
+    def better_maximum(self, z: Tensor) -> Tensor | None:
+        """A maximum of the likelihood clearly above the one near the column z, if any is found."""
+
     def propose_jump(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """A random map, as likely as its inverse, of each point; and its log Jacobian."""
 
