@@ -1,11 +1,12 @@
 """Calibration and interval widths of `fit`, each truth with its own events, MC and detector."""
 
 import argparse
+from collections import Counter
 
 import numpy as np
 import torch
 from joblib import Parallel, delayed
-from toy_study import cramer_rao, experiment, luminosity_for, varied_detector
+from toy_study import cramer_rao, experiment, luminosity_for, pulls_and_coverage, varied_detector
 
 from sbi_vm import fit
 from sbi_vm.priors import AmplitudePrior
@@ -31,25 +32,29 @@ def one_truth(options: argparse.Namespace, index: int) -> dict[str, np.ndarray]:
         )
     if options.shapes_only:
         settings["run"] = [{**run, "luminosity": None} for run in settings["run"]]
-    (fitted,) = fit(settings, seed=index, progress=False).bins
+    (fitted,) = fit(
+        settings, method=options.method, cross_checks=False, seed=index, progress=False
+    ).bins
     draws = fitted.posterior.theta
     if options.shapes_only:
         draws, theta = draws / draws.norm(dim=1, keepdim=True), theta / theta.norm()
     low, high = np.quantile(draws, [0.16, 0.84], axis=0)
-    assert fitted.posterior.goodness
+    pull, covered = pulls_and_coverage(draws, theta)
     return {
-        "pull": ((draws.mean(0) - theta) / draws.std(0)).numpy(),
-        "covered": (low <= theta.numpy()) & (theta.numpy() <= high),
+        "pull": pull,
+        "covered": covered,
         "width": (high - low) / 2 / limit.numpy(),
         "converged": np.array(fitted.posterior.converged),
-        "alarm": np.array(fitted.posterior.goodness.p_value < 1e-3),
+        "alarm": np.array(fitted.best_fit.goodness.p_value < 1e-3),
         "events": np.array(fitted.kinematics["events"]),
+        "route": np.array(fitted.posterior.route),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tier", choices=TIERS)
+    parser.add_argument("--method", default="auto")
     parser.add_argument("--truths", type=int, default=500)
     parser.add_argument("--events", type=float, default=10_000)
     parser.add_argument("--mc-factor", type=float, default=50)
@@ -59,10 +64,11 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     rows = Parallel(options.jobs)(delayed(one_truth)(options, i) for i in range(options.truths))
-    pull, covered, width, converged, alarm, events = (
+    pull, covered, width, converged, alarm, events, route = (
         np.stack([row[key] for row in rows]) for key in rows[0]
     )
     print(vars(options), f"median events {np.median(events):.0f}")
+    print(dict(Counter(route.tolist())))
     print(f"converged {converged.mean():.3f}, failed goodness of fit {alarm.mean():.3f}")
     print(f"mean pull of T11 {pull[:, 0].mean():+.3f} ± {pull[:, 0].std() / len(pull) ** 0.5:.3f}")
     if options.no_unnatural:

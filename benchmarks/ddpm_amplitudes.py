@@ -37,7 +37,9 @@ def main() -> None:
         x_o = simulator.summarize(data)
         network.append(posterior.sample((1000,), x_o))
         exact["given the same moments"].append(task.exact.sample_batched((1000,), x_o[None])[:, 0])
-        exact["given all the events"].append(fit(settings, progress=False).bins[0].posterior.theta)
+        exact["given all the events"].append(
+            fit(settings, cross_checks=False, progress=False).bins[0].posterior.theta
+        )
     draws = torch.stack(network, 1)
     for name, parts in exact.items():
         reference = torch.stack(parts, 1)

@@ -5,9 +5,8 @@ import time
 
 import numpy as np
 import torch
-from toy_study import experiment, luminosity_for
+from toy_study import experiment, likelihood_of, luminosity_for
 
-from sbi_vm import fit
 from sbi_vm.amplitudes.exact import exact_posterior
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded
@@ -33,7 +32,7 @@ def main() -> None:
                     10,
                     ToyDetector(),
                 )
-                first = fit(settings, seed=index, progress=False).bins[0].posterior
+                first = exact_posterior(likelihood_of(settings))
                 start = time.perf_counter()
                 second = exact_posterior(first.likelihood)
                 seconds.append(time.perf_counter() - start)

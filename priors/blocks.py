@@ -80,14 +80,13 @@ class BlockDensity:
         stretch = self._members.T @ (norms / (self._members @ normal.square()).sqrt())
         return self.widths[:, None] * stretch * normal
 
-    def value_and_gradient(self, components: Tensor) -> tuple[Tensor, Tensor]:
-        """The log density of each column of components, and its gradient."""
-        metric, sizes = self._metric.to(components), self._sizes.to(components)
-        squares = metric @ components.square()
+    def _of_squares(self, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density given each block's squared norm, and twice its gradient."""
+        sizes = self._sizes.to(squares)
         total, log_norms = squares.sum(0), squares.log() / 2
         log_ratio = log_norms[1:] - log_norms[:1]
-        above = sizes[1:] * (log_ratio - self._low.to(components))
-        below = sizes[1:] * (self._high.to(components) - log_ratio)
+        above = sizes[1:] * (log_ratio - self._low.to(squares))
+        below = sizes[1:] * (self._high.to(squares) - log_ratio)
         value = (
             self.concentration * (total.log() - total)
             + (logsigmoid(above) + logsigmoid(below)).sum(0)
@@ -96,7 +95,24 @@ class BlockDensity:
         by_ratio = sizes[1:] * (below.sigmoid() - above.sigmoid())
         by_log_norm = torch.cat([-by_ratio.sum(0, keepdim=True), by_ratio]) - sizes
         slope = by_log_norm / squares + 2 * self.concentration * (1 / total - 1)
-        return value + self._log_constant, (metric.T @ slope) * components
+        return value + self._log_constant, slope
+
+    def value_and_gradient(self, components: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density of each column of components, and its gradient."""
+        metric = self._metric.to(components)
+        value, slope = self._of_squares(metric @ components.square())
+        return value, (metric.T @ slope) * components
+
+    def along_recoil(self, amplitudes: Tensor, angles: Tensor) -> Tensor:
+        """The log density of each row of amplitudes, turned by each of the angles α."""
+        turned = to_components(rotate_recoil(amplitudes, angles.new_tensor(math.pi / 2)))
+        plain = to_components(amplitudes)
+        products = (
+            torch.stack([plain**2, 2 * plain * turned, turned**2], 1) @ self._metric.to(plain).T
+        )
+        cos, sin = angles.cos(), angles.sin()
+        squares = products.permute(2, 0, 1) @ torch.stack([cos**2, cos * sin, sin**2])
+        return self._of_squares(squares.flatten(1))[0].view(len(amplitudes), -1)
 
     def sample_parameters(self, count: int) -> Tensor:
         return self.tier.parameters(fix_gauge(from_components(self.sample(count).T), self.tier))
@@ -112,6 +128,4 @@ class BlockDensity:
 
     def _mean_over_recoil(self, amplitudes: Tensor) -> Tensor:
         angles = torch.arange(_RECOIL_NODES).to(amplitudes.real) * math.pi / _RECOIL_NODES
-        rotated = to_components(rotate_recoil(amplitudes[:, None], angles))
-        values = self.value_and_gradient(rotated.flatten(0, 1).T)[0].view(-1, _RECOIL_NODES)
-        return values.logsumexp(1) - math.log(_RECOIL_NODES)
+        return self.along_recoil(amplitudes, angles).logsumexp(1) - math.log(_RECOIL_NODES)

@@ -9,7 +9,11 @@ if TYPE_CHECKING:
     from sbi_vm.amplitudes.demo import demo
     from sbi_vm.amplitudes.fit import fit
     from sbi_vm.amplitudes.generate import generate
+    from sbi_vm.amplitudes.generate_lab import generate_lab
+    from sbi_vm.amplitudes.network import AmplitudeModel
     from sbi_vm.amplitudes.sdme import fit_sdme
+    from sbi_vm.amplitudes.train import train
+    from sbi_vm.amplitudes.train_surrogate import train_surrogate
     from sbi_vm.ddpm import DDPM
     from sbi_vm.diagnostics.calibration import calibrate
     from sbi_vm.diagnostics.comparison import compare
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DDPM",
+    "AmplitudeModel",
     "Ensemble",
     "InputError",
     "calibrate",
@@ -27,9 +32,12 @@ __all__ = [
     "fit",
     "fit_sdme",
     "generate",
+    "generate_lab",
     "gpd_cff",
     "gpd_fit",
+    "train",
     "train_ensemble",
+    "train_surrogate",
 ]
 
 # Imported on first use, because torch and sbi take seconds to load.
@@ -43,6 +51,10 @@ _MODULES = {
     "fit": "amplitudes.fit",
     "fit_sdme": "amplitudes.sdme",
     "generate": "amplitudes.generate",
+    "generate_lab": "amplitudes.generate_lab",
+    "AmplitudeModel": "amplitudes.network",
+    "train": "amplitudes.train",
+    "train_surrogate": "amplitudes.train_surrogate",
     "gpd_cff": "gpd.cff",
     "gpd_fit": "gpd.fit",
 }

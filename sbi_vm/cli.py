@@ -2,19 +2,21 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import sbi_vm
 from sbi_vm.amplitudes.settings import MesonName, Method, PriorName, TierName, load_analysis
 from sbi_vm.errors import InputError
+from sbi_vm.workers import workers
 
 if TYPE_CHECKING:
     from sbi_vm.amplitudes.result import Result
+    from sbi_vm.io.report import Check
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,6 +26,9 @@ app = typer.Typer(
 
 Output = Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="The output folder.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+Jobs = Annotated[int, typer.Option(min=1, max=4096, help="Worker processes on this machine.")]
+Scheduler = Annotated[str | None, typer.Option(help="The address of a dask scheduler.")]
+Range = Annotated[tuple[float, float] | None, typer.Option(help="With --format: low and high.")]
 
 
 @app.callback()
@@ -42,10 +47,17 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def _echo_checks(checks: Sequence["Check"]) -> None:
+    for check in checks:
+        typer.echo(f"{check.name} {'passed' if check.passed else 'FAILED'}: {check.message}")
+
+
 def _show(result: "Result", folder: Path) -> None:
     summary = result.summary
     rows = summary[summary["quantity"].isin(["re_T11", "re_T00", "im_T00", "R"])]
     cells = rows["mean"].map("{:.3g} ± ".format) + rows["sd"].map("{:.2g}".format)
+    if "syst" in rows:
+        cells += rows["syst"].map(" ± {:.2g}".format)
     cells += rows["prior_dominated"].map({True: "*", False: " "})
     table = rows.assign(cell=cells).pivot(index="bin", columns="quantity", values="cell")
     typer.echo(table[rows["quantity"].unique()].reset_index().to_string(index=False))
@@ -80,14 +92,30 @@ def generate(
     meson: MesonName = "phi",
     events: Annotated[int, typer.Option(help="Accepted events in all runs and bins.")] = 40_000,
     mc_factor: Annotated[float, typer.Option(help="Accepted MC rows per event.")] = 20,
+    file_format: Annotated[
+        Literal["root", "parquet", "lund"] | None,
+        typer.Option("--format", help="Lab four-vectors in this format, in place of angles."),
+    ] = None,
+    truth: Annotated[Path | None, typer.Option(help="Defines amplitudes(Q2, xB, t).")] = None,
+    detector: Annotated[Path | None, typer.Option(help="A trained surrogate.")] = None,
+    q2: Range = None,
+    xb: Range = None,
+    minus_t: Range = None,
     seed: Seed = 0,
 ) -> None:
     """Write pseudo-data and MC files, with an analysis.toml that is ready to fit."""
+    options: dict[str, Any] = {"truth": truth, "detector": detector, "Q2": q2, "xB": xb}
+    options |= {"minus_t": minus_t, "file_format": file_format}
+    options = {key: value for key, value in options.items() if value is not None}
     with _plain_errors():
-        path = sbi_vm.generate(
-            output, tier=tier, meson=meson, events=events, mc_factor=mc_factor, seed=seed
+        path = (sbi_vm.generate_lab if options else sbi_vm.generate)(
+            output, tier=tier, meson=meson, events=events, mc_factor=mc_factor, seed=seed, **options
         )
     typer.echo(f"Next: sbi-vm fit {path}")
+
+
+CrossChecks = Annotated[bool, typer.Option(help="Tests, closure, and R with flip amplitudes.")]
+HEPData = Annotated[bool, typer.Option(help="Also write a HEPData submission.")]
 
 
 @app.command()
@@ -95,31 +123,94 @@ def fit(
     analysis: Annotated[Path, typer.Argument(help="An analysis.toml.")],
     output: Output = Path("results"),
     method: Method = "auto",
+    model: Annotated[Path | None, typer.Option(help="From train; else the shipped one.")] = None,
     prior: Annotated[PriorName | None, typer.Option(help="Overrides the settings.")] = None,
+    cross_checks: CrossChecks = True,
+    hepdata: HEPData = False,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
     seed: Seed = 0,
 ) -> None:
     """Helicity amplitudes in every bin, from events and Monte Carlo."""
     with _plain_errors():
         load_analysis(analysis)  # fails before the slow imports
-        result = sbi_vm.fit(analysis, method=method, prior=prior, seed=seed)
-        _show(result, result.save(output))
+        with workers(jobs, scheduler):
+            result = sbi_vm.fit(
+                analysis,
+                method=method,
+                model=model,
+                prior=prior,
+                cross_checks=cross_checks,
+                seed=seed,
+            )
+        _show(result, result.save(output, hepdata=hepdata))
 
 
 @app.command()
 def fit_sdme(
-    table: Annotated[Path, typer.Argument(help="Columns epsilon, sdme, value, stat, syst.")],
+    table: Annotated[Path, typer.Argument(help="Our columns, or HEPData's CSV or YAML.")],
     output: Output = Path("results-sdme"),
     covariance: Annotated[Path | None, typer.Option(help="Statistical; replaces stat.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="If the table does not give it.")] = None,
     prior: PriorName = "hierarchical",
     sign_convention: Literal["paper", "opposite"] = "paper",
+    cross_checks: CrossChecks = True,
+    hepdata: HEPData = False,
     seed: Seed = 0,
 ) -> None:
     """Helicity amplitudes from published spin-density matrix elements."""
     with _plain_errors():
         result = sbi_vm.fit_sdme(
-            table, covariance=covariance, prior=prior, sign_convention=sign_convention, seed=seed
+            table,
+            covariance=covariance,
+            epsilon=epsilon,
+            prior=prior,
+            sign_convention=sign_convention,
+            cross_checks=cross_checks,
+            seed=seed,
         )
-        _show(result, result.save(output))
+        _show(result, result.save(output, hepdata=hepdata))
+
+
+@app.command()
+def train(
+    output: Output = Path("model"),
+    tier: Annotated[TierName | None, typer.Option(help="By default, unpolarized.")] = None,
+    analysis: Annotated[Path | None, typer.Option(help="Train on its MC, not the family.")] = None,
+    members: Annotated[int, typer.Option(help="The size of an ensemble.")] = 1,
+    simulations: Annotated[int | None, typer.Option(help="For each member.")] = None,
+    epochs: int = 12,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    seed: Seed = 0,
+) -> None:
+    """Train a model for fit. Run it again after a kill, and it goes on."""
+    with _plain_errors(), workers(jobs, scheduler):
+        sbi_vm.train(
+            output,
+            tier,
+            analysis=analysis,
+            members=members,
+            simulations=simulations,
+            epochs=epochs,
+            seed=seed,
+        )
+    typer.echo(f"Next: sbi-vm fit analysis.toml --model {output}")
+
+
+@app.command()
+def train_surrogate(
+    sample: Annotated[Path, typer.Argument(help="Generated and reconstructed momenta.")],
+    output: Output = Path("surrogate"),
+    steps: int = 4000,
+    seed: Seed = 0,
+) -> None:
+    """Learn a detector's acceptance and resolution, for generate --detector."""
+    with _plain_errors():
+        trained = sbi_vm.train_surrogate(sample, steps=steps, seed=seed)
+        trained.save(output)
+    _echo_checks(trained.checks)
+    typer.echo(f"Report: {output / 'surrogate.html'}")
 
 
 SimulatorName = Annotated[
@@ -216,6 +307,5 @@ def gpd_fit(
     with _plain_errors():
         result = sbi_vm.gpd_fit(cff, moments, forward=forward, at=at, method=method, seed=seed)
         result.save(output)
-    for check in result.checks:
-        typer.echo(f"{check.name} {'passed' if check.passed else 'FAILED'}: {check.message}")
+    _echo_checks(result.checks)
     typer.echo("\n".join([*result.notes, f"Report: {output / 'report.html'}"]))

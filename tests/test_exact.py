@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sbi_vm.amplitudes.event_likelihood import RunSample, event_likelihood
+from sbi_vm.amplitudes.event_likelihood import EventModel, event_likelihood
 from sbi_vm.amplitudes.exact import exact_posterior
 from sbi_vm.amplitudes.generate import example_theta
 from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, UnbinnedLikelihood
 from sbi_vm.amplitudes.profile import prior_fractions
+from sbi_vm.amplitudes.samples import RunSample
 from sbi_vm.amplitudes.simulator_likelihood import simulator_likelihood
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators import VectorMesonSimulator
@@ -35,6 +36,10 @@ def samples(tier, theta, luminosity, detector=BLURRED, num_generated=60_000):
         response = Response.from_monte_carlo(mc, run, tier, luminosity)
         found.append(RunSample(run.events(data), torch.ones(len(data["t"])), response))
     return found
+
+
+def likelihoods(runs, absolute=True):
+    return event_likelihood(EventModel(runs, absolute))
 
 
 @pytest.mark.parametrize("kind", ["hierarchical", "box"])
@@ -72,7 +77,7 @@ def test_conjugate_modes_of_an_unpolarized_beam_have_equal_weight():
 )
 def test_forms_and_their_gradients(luminosity, form, absolute):
     theta = example_theta(UNPOLARIZED, "rho0", 0.75).double()
-    likelihood, _ = event_likelihood(samples(UNPOLARIZED, theta, luminosity), absolute)
+    likelihood, _ = likelihoods(samples(UNPOLARIZED, theta, luminosity), absolute)
     assert isinstance(likelihood, form)
     c = bilinears(UNPOLARIZED.amplitudes(theta), UNPOLARIZED)[:, None].requires_grad_()
     value, gradient = likelihood.of_bilinears(c)
@@ -85,7 +90,7 @@ def chi2_per_measurement(tier, make_samples, absolute=True, repeats=12):
     values = []
     for _ in range(repeats):
         theta = AmplitudePrior(tier.name, concentration=100).sample().double()
-        _, likelihood = event_likelihood(make_samples(theta), absolute)
+        _, likelihood = likelihoods(make_samples(theta), absolute)
         values.append(-2 * float(likelihood.log_prob(theta)) / len(likelihood.observed))
     return np.mean(values)
 
@@ -107,12 +112,7 @@ def test_covariance_holds_with_subtracted_background():
         parts = [samples(UNPOLARIZED, t, 6000) for t in (theta, flat, flat)]
         return [
             RunSample(
-                type(s.events)(
-                    *map(
-                        torch.cat,
-                        zip(*(vars(p.events).values() for p in (s, b, side)), strict=True),
-                    )
-                ),
+                s.events + b.events + side.events,
                 torch.cat([s.weight, b.weight, -side.weight]),
                 s.response,
             )
@@ -136,7 +136,7 @@ def test_ignoring_resolution_fails_the_same_check():
 def test_small_calibration_study(luminosity):
     pulls = []
     for theta in AmplitudePrior().sample((12,)):
-        likelihood, _ = event_likelihood(samples(UNPOLARIZED, theta, luminosity, ToyDetector()))
+        likelihood, _ = likelihoods(samples(UNPOLARIZED, theta, luminosity, ToyDetector()))
         draws = exact_posterior(likelihood).theta
         pulls.append((draws.mean(0) - theta) / draws.std(0))
     assert float(torch.stack(pulls).square().mean().sqrt()) == pytest.approx(1, abs=0.2)
@@ -147,7 +147,7 @@ def test_with_perfect_resolution_the_likelihood_is_the_textbook_one(absolute):
     theta = example_theta(UNPOLARIZED, "phi", 0.75)
     sharp = ToyDetector(cos_theta_resolution=0, azimuth_resolution=0)
     runs = samples(UNPOLARIZED, theta, 3000, sharp, num_generated=500_000)
-    likelihood, gaussian = event_likelihood(runs, absolute)
+    likelihood, gaussian = likelihoods(runs, absolute)
     draws = exact_posterior(likelihood).theta[::16]
     c = bilinears(UNPOLARIZED.amplitudes(draws), UNPOLARIZED)
     textbook = 0
@@ -166,7 +166,7 @@ def test_a_mode_that_tempering_loses_is_recovered():
         -0.143, -0.096, 0.036, -0.174, 0.117, 0.005, -0.63, -0.029, -0.002, 0.009, 0.188, -0.021,
         0.011, -0.153, -0.019, 0.029, -0.065, 0.059, 0.051, -0.049, 0.105, -0.06,
     ])  # fmt: skip
-    _, likelihood = event_likelihood(samples(TIERS["full"], theta, 4600, ToyDetector()))
+    _, likelihood = likelihoods(samples(TIERS["full"], theta, 4600, ToyDetector()))
     for _ in range(4):
         draws = exact_posterior(likelihood).theta
         assert ((draws.mean(0) - theta) / draws.std(0)).square().mean() < 3

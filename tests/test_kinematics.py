@@ -46,7 +46,7 @@ def test_spin_components_match_explicit_vectors(spin):
 @pytest.mark.parametrize("meson", MESONS.values(), ids=MESONS)
 def test_t_min_puts_a_collinear_meson_on_shell(meson):
     t = float(kinematics.t_min(*POINT, meson))
-    recoil_energy = (M**2 + meson.recoil_mass**2 - t) / (2 * M)
-    recoil_momentum = math.sqrt(recoil_energy**2 - meson.recoil_mass**2)
+    recoil_energy = (M**2 + meson.masses["proton"] ** 2 - t) / (2 * M)
+    recoil_momentum = math.sqrt(recoil_energy**2 - meson.masses["proton"] ** 2)
     mass_squared = (NU + M - recoil_energy) ** 2 - (np.linalg.norm(PHOTON) - recoil_momentum) ** 2
     assert mass_squared == pytest.approx(meson.mass**2, rel=1e-4)

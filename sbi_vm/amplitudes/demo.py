@@ -7,11 +7,12 @@ from pathlib import Path
 import pandas as pd
 from torch import Tensor
 
-from sbi_vm.amplitudes.bins import FittedBin
 from sbi_vm.amplitudes.fit import fit
+from sbi_vm.amplitudes.fitted_bin import FittedBin
 from sbi_vm.amplitudes.generate import example_theta, to_frame
+from sbi_vm.amplitudes.labels import label
 from sbi_vm.amplitudes.quantities import quantities
-from sbi_vm.amplitudes.report import CORNER_QUANTITIES, label
+from sbi_vm.amplitudes.report import CORNER_QUANTITIES
 from sbi_vm.amplitudes.result import Result
 from sbi_vm.amplitudes.sdme import fit_sdme
 from sbi_vm.ddpm import DDPM

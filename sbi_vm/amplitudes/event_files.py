@@ -1,178 +1,302 @@
-"""From the table of one run's data or MC to checked columns, bin by bin."""
+"""From one run's data or MC files to checked columns, bin by bin."""
 
-import math
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from glob import glob
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sbi_vm.amplitudes.column_checks import (
+    NOT_FINITE,
+    check_conventions,
+    check_placeholders,
+    row_error,
+    rule_for,
+)
+from sbi_vm.amplitudes.columns import ANGLES, KNOWN_COLUMNS, TRUE, EventColumns
+from sbi_vm.amplitudes.mc_weights import GeneratedSample
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError, suggestion
-from sbi_vm.io.tables import read_table
-from sbi_vm.simulators.vector_meson.kinematics import epsilon
+from sbi_vm.io.expressions import Expression
+from sbi_vm.io.root import split_tree
+from sbi_vm.io.tables import Source, read_chunks
+from sbi_vm.simulators.vector_meson.kinematics import LEPTONS, MESONS
 
-__all__ = ["EventFile"]
+__all__ = ["KINEMATICS", "EventFile"]
 
-_ANGLES = ("cos_theta", "phi_decay", "phi_prod")
-_MEASURED = (*_ANGLES, "phi_spin", "Q2", "xB", "t", "minus_t", "epsilon")
-_KNOWN = (*_MEASURED, *(f"{name}_true" for name in _MEASURED), "helicity", "target_spin", "weight")
-_ROUNDING = 1e-5
-
-_Rule = tuple[Callable[[np.ndarray], np.ndarray], str]
-_AZIMUTH: _Rule = (
-    lambda x: abs(x) <= 2 * math.pi + 1e-2,
-    "Azimuths must be in radians, within ±2π: convert degrees, and remove placeholder rows.",
-)
-_STATE: _Rule = (lambda x: np.isin(x, (-1, 0, 1)), "It must be +1, −1, or 0 for unknown.")
-_RULES: dict[str, _Rule] = {
-    "cos_theta": (lambda x: abs(x) <= 1 + _ROUNDING, "It must be a cosine, from −1 to 1."),
-    "phi_decay": _AZIMUTH,
-    "phi_prod": _AZIMUTH,
-    "phi_spin": _AZIMUTH,
-    "Q2": (lambda x: x > 0, "It must be positive, in GeV²."),
-    "xB": (lambda x: (x > 0) & (x < 1), "It must lie between 0 and 1."),
-    "epsilon": (lambda x: (x > 0) & (x <= 1), "It must lie between 0 and 1."),
-    "helicity": _STATE,
-    "target_spin": _STATE,
-}
-_MC_WEIGHT: _Rule = (lambda x: x >= 0, "An MC weight cannot be negative.")
+KINEMATICS = ("Q2", "xB", "t")
+_ENOUGH_ROWS = 50
 
 
 class EventFile:
-    """One table of events. Problems with the whole file raise at once, and those with single
-    rows only when their bin is asked for."""
+    """One table of events, read in parts and sorted by bin into `store`.
 
-    def __init__(self, analysis: Analysis, run: RunSettings, number: int, is_mc: bool) -> None:
-        self._run, self._is_mc, self._trento = run, is_mc, analysis.phi_convention == "trento"
-        self.table = read_table(
-            run.mc if is_mc else run.data,
-            (*_KNOWN, *analysis.bins),
-            _renames(analysis),
-            f"the {'MC' if is_mc else 'data'} of run {number}",
+    Problems with the whole file raise at once, and those with single rows only when their bin is
+    asked for.
+
+    Attributes:
+        dropped: the number of rows that each reason removed.
+        states: the number of kept rows with each (helicity, spin).
+        fed_in: for each bin, the MC's weight and the part of it generated in another bin.
+    """
+
+    def __init__(
+        self, analysis: Analysis, run: RunSettings, number: int, is_mc: bool, store: IO[bytes]
+    ) -> None:
+        self._analysis, self._run, self._is_mc, self._store = analysis, run, is_mc, store
+        self._edges, self._renames = analysis.edges, _renames(analysis)
+        self._cuts = [Expression(text) for text in (*analysis.cuts, *run.cuts)]
+        if analysis.mass_window:
+            self._cuts.append(Expression("{} <= mass < {}".format(*analysis.mass_window)))
+        self._factor = Expression((analysis.mc_weight if is_mc else analysis.data_weight) or "1")
+        self._generated = is_mc and run.generated and GeneratedSample(run.generated, analysis, run)
+        self._parts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._errors: dict[int, InputError] = {}
+        self.names: list[str] = []
+        self.rows, self.has_helicity = 0, False
+        self.dropped: Counter[str] = Counter()
+        self.states: Counter[tuple[int, int]] = Counter()
+        self.fed_in = np.zeros((2, len(self._edges)))
+
+        source = run.mc if is_mc else run.data
+        self.label = f"the {'MC' if is_mc else 'data'} of run {number}"
+        formulas = [
+            *self._cuts,
+            self._factor,
+            Expression(run.generated.density if run.generated else "1"),
+        ]
+        named = [*self._edges[0], *(name for formula in formulas for name in formula.columns)]
+        known = [*KNOWN_COLUMNS, *named, *(name + TRUE for name in named)]
+        particles = {name: [pdg] for name, pdg in MESONS[analysis.meson].final_state.items()}
+        particles["electron"] = [sign * LEPTONS[analysis.lepton] for sign in (1, -1)]
+        for one in _expand(source):
+            for table in read_chunks(one, known, self._renames, self.label, particles, True):
+                self._add(EventColumns(table, analysis, run))
+        if not hasattr(source, "columns"):
+            self.label = ", ".join(map(str, source if isinstance(source, list) else [source]))
+        self._check_states()
+
+    def _needed(self, columns: EventColumns) -> list[str]:
+        run, analysis = self._run, self._analysis
+        reasons = dict.fromkeys(
+            ANGLES, "Add it or the lab momenta, or map your own name to it under [columns]."
         )
-        self._values = {name: self.table.numbers(name) for name in self._needed(analysis)}
-        for name in ("helicity", "target_spin"):
-            signs = set(np.unique(self._values.get(name, [])))
-            if len(self.table) >= 50 and len(signs & {-1, 1}) == 1 and signs <= {-1, 0, 1}:
-                raise InputError(
-                    f"{self.table.label}: column '{name}' has only one sign. Both +1 and −1 are "
-                    "needed, with equal luminosity; 0 means unknown, so recode a 0/1 column."
-                )
-        self.bin_numbers = self._assign_bins(analysis.bins)
-
-    def _needed(self, analysis: Analysis) -> list[str]:
-        run, table = self._run, self.table
-        reasons = dict.fromkeys(_ANGLES, "Add it, or map your own name to it under [columns].")
-        if "epsilon" not in table:
+        if "epsilon" not in columns.table:
             reasons |= dict.fromkeys(("Q2", "xB"), "Give either 'epsilon', or 'Q2' and 'xB'.")
         if run.target != "unpolarized" and run.target_axis == "beam":
             reasons |= dict.fromkeys(
                 ("Q2", "xB"), "The photon's angle to the target spin needs it."
             )
         if run.target == "transverse":
-            reasons["phi_spin"] = "A transverse target needs it, in the data and the MC."
-        if self._is_mc and analysis.absolute:
-            reasons["weight"] = "With a 'luminosity', the MC's weights set the cross section."
-        if not self._is_mc and run.beam_polarization:
-            reasons["helicity"] = "Add it, or set beam_polarization = 0."
-        if not self._is_mc and run.target != "unpolarized":
-            reasons["target_spin"] = "A polarized target needs it."
-        if not self._is_mc and analysis.threshold_envelope:
-            names = ("Q2", "xB", self._column_for("t"))
-            reasons |= dict.fromkeys(names, "The setting 'threshold_envelope' needs it.")
+            reasons["phi_spin"] = (
+                "A transverse target needs it in the data and the MC, or else lab momenta and "
+                "'spin_azimuth_degrees'."
+            )
+        if self._is_mc and analysis.absolute and not self._generated:
+            reasons["weight"] = "With a 'luminosity', the MC needs weights, or [run.generated]."
+        if not self._is_mc:
+            helicities, spins = (
+                set(states) for states in zip(*run.states or [(0, 0)], strict=True)
+            )
+            polarized = run.beam_polarization or "beam_polarization" in columns.table
+            if polarized and (len(helicities) > 1 or not run.states):
+                reasons["helicity"] = (
+                    "Add it, or set beam_polarization = 0. For a beam that is never reversed, "
+                    'set state_luminosity = { "+" = 1 }.'
+                )
+            if run.target != "unpolarized" and (len(spins) > 1 or not run.states):
+                reasons["target_spin"] = "A polarized target needs it."
+            if analysis.threshold_envelope:
+                reasons |= dict.fromkeys(KINEMATICS, "The setting 'threshold_envelope' needs it.")
         for name, reason in reasons.items():
-            table.require(name, reason)
-        optional = ["epsilon", "weight"]
+            columns.require(name, reason)
+        names = [*reasons, "epsilon", *KINEMATICS, "beam_energy", "beam_polarization"]
         if self._is_mc:
-            kinematics = ("epsilon", "Q2", "xB")
-            optional += [*kinematics[1:], *(f"{name}_true" for name in (*reasons, *kinematics))]
+            names += [name + TRUE for name in names]
         else:
-            optional += ["Q2", "xB", self._column_for("t")]
-        return list(dict.fromkeys([*reasons, *(name for name in optional if name in table)]))
+            names += [name for name in self._edges[0] if name != "minus_t"]
+        return [name for name in dict.fromkeys(names) if columns.is_own(name) and name != "weight"]
 
-    def _column_for(self, name: str) -> str:
-        twin = {"t": "minus_t", "minus_t": "t"}.get(name)
-        return twin if twin and name not in self.table and twin in self.table else name
+    def _evaluate(self, formula: Expression, columns: EventColumns) -> np.ndarray:
+        def column(name: str) -> np.ndarray:
+            name = self._renames.get(name, name)
+            columns.require(name, f"The formula '{formula.text}' needs it, in the data and the MC.")
+            if name == "t" and "t" in columns.table and (columns.raw("t") > 0).mean() > 0.5:
+                raise InputError(
+                    f"{columns.table.label}: column 't' is positive, which makes the formula "
+                    f"'{formula.text}' ambiguous. Write it with 'minus_t'."
+                )
+            return columns(name)
 
-    def _assign_bins(self, bins: dict[str, list[float]]) -> np.ndarray:
-        """Each row's bin, or −1 outside the edges."""
-        numbers, inside = np.zeros(len(self.table), int), np.ones(len(self.table), bool)
-        for name, edges in bins.items():
-            if name == "epsilon" and name not in self.table:
-                Q2, xB = (torch.from_numpy(self.table.finite(key)) for key in ("Q2", "xB"))
-                values = epsilon(Q2, xB, self._run.beam_energy).numpy()
-            else:
-                self.table.require(self._column_for(name), "The [bins] table names it.")
-                values = self.table.finite(self._column_for(name))
+        return np.broadcast_to(formula(column), len(columns.table))
+
+    def _add(self, columns: EventColumns) -> None:
+        table, names = columns.table, self._needed(columns)
+        values = {name: columns(name) for name in names}
+        values["weight"] = self._evaluate(self._factor, columns)
+        for name in ("weight", *["radiative_weight"] * self._is_mc):
+            values["weight"] = values["weight"] * (columns(name) if name in table else 1)
+        for name in self._edges[0]:
+            columns.require(name, "The bins name it.")
+            columns(name)
+        kept = self._select(columns)
+        check_placeholders(columns, kept, self._analysis)
+        check_conventions(columns, kept, self._analysis, self._run)
+        if self._generated:
+            values["weight"] *= self._generated.weights(columns, kept)
+        bins = self._assign_bins(columns, kept)
+        self.dropped["lie in no bin"] += int(np.sum(kept & (bins < 0)))
+        bins[~kept] = -1
+        self._note_bad_rows(columns, values, bins)
+        inside = bins >= 0
+        if not self._is_mc:
+            self._count_states(values, inside)
+        elif any(columns.is_own(name + TRUE) for name in self._edges[0]):
+            source = values["source_bin"] = self._assign_bins(columns, kept, TRUE)
+            for row, chosen in enumerate((inside, inside & (source >= 0) & (source != bins))):
+                weight = np.nan_to_num(values["weight"][chosen])
+                self.fed_in[row] += np.bincount(bins[chosen], weight, len(self._edges))
+        if self.names not in ([], list(values)):
+            odd = sorted(set(self.names) ^ set(values))
+            raise InputError(
+                f"{table.label}: only some of the run's files have {odd}. Make them alike."
+            )
+        self.names, self.rows = list(values), self.rows + len(table)
+        self.has_helicity |= "helicity" in table
+        self._write(np.array(list(values.values()), np.float32), bins)
+
+    def _select(self, columns: EventColumns) -> np.ndarray:
+        tests = {f"fail the cut '{c.text}'": self._evaluate(c, columns) != 0 for c in self._cuts}
+        kept = np.ones(len(columns.table), bool)
+        if missing := self._analysis.missing_values:
+            raw = np.array([columns.raw(name) for name in columns.used])
+            absent = np.isin(raw, missing) | (np.isnan(raw) & np.isnan(missing).any())
+            tests = {"hold a missing value": ~absent.any(0), **tests}
+        if "exclusive" in columns.table:
+            tests = {"lack one of each particle": columns.table.numbers("exclusive") != 0, **tests}
+        for reason, passed in tests.items():
+            self.dropped[reason] += int(np.sum(kept & ~passed))
+            kept &= passed
+        return kept
+
+    def _assign_bins(self, columns: EventColumns, kept: np.ndarray, suffix: str = "") -> np.ndarray:
+        """Each row's bin, or −1 outside them all."""
+        numbers, values = np.zeros(len(kept), int), {}
+        for name in self._edges[0]:
+            values[name] = columns(name + suffix)
+            if len(bad := np.flatnonzero(kept & ~np.isfinite(values[name]))):
+                raise row_error(columns.table, name + suffix, values[name], bad, NOT_FINITE)
             if name in ("t", "minus_t"):
-                values = np.copysign(values, -1 if edges[0] < 0 and edges[-1] <= 0 else 1)
-            position = np.digitize(values, edges) - 1
-            inside &= (position >= 0) & (position < len(edges) - 1)
-            numbers = numbers * (len(edges) - 1) + position
-        return np.where(inside, numbers, -1)
+                negative = max(edges[name][1] for edges in self._edges) <= 0
+                values[name] = np.copysign(values[name], -1 if negative else 1)
+        for name, edges in self._analysis.bins.items():
+            position = np.searchsorted(edges, values[name], "right") - 1
+            inside = (numbers >= 0) & (position >= 0) & (position < len(edges) - 1)
+            numbers = np.where(inside, numbers * (len(edges) - 1) + position, -1)
+        if self._analysis.bin:
+            numbers -= 1
+        for number, ranges in enumerate(self._analysis.bin):
+            within = [(low <= values[n]) & (values[n] < high) for n, (low, high) in ranges.items()]
+            numbers[np.all(within, 0)] = number
+        return numbers
 
-    @property
-    def has_resolution(self) -> bool:
-        return any(f"{name}_true" in self.table for name in _ANGLES)
+    def _note_bad_rows(
+        self, columns: EventColumns, values: dict[str, np.ndarray], bins: np.ndarray
+    ) -> None:
+        # A bad cell of the file comes first, as the cause of whatever is derived from it.
+        tests = [
+            (name, columns.raw(name), np.isfinite, NOT_FINITE) for name in sorted(columns.used)
+        ]
+        for name, column in values.items():
+            tests += [(name, column, np.isfinite, NOT_FINITE)] * (name not in columns.table)
+            tests.append((name, column, *rule_for(name, columns, self._run, self._is_mc)))
+        for name, column, is_valid, why in tests:
+            bad = np.flatnonzero(~is_valid(column))
+            for number in set(np.unique(bins[bad])) - {-1, *self._errors}:
+                rows = bad[bins[bad] == number]
+                self._errors[number] = row_error(columns.table, name, column, rows, why)
 
-    def unknown_share(self, name: str) -> float:
-        """The fraction of the whole run whose helicity or target spin is 0."""
-        return float(np.mean(self._values[name] == 0)) if len(self._values.get(name, ())) else 0.0
+    def _count_states(self, values: dict[str, np.ndarray], inside: np.ndarray) -> None:
+        for name, only in zip(
+            ("helicity", "target_spin"), next(iter(self._run.states), ()), strict=False
+        ):
+            if name == "helicity" or self._run.target != "unpolarized":
+                values.setdefault(name, np.full(len(inside), only))
+        zeros = np.zeros(len(inside))
+        helicity, spin = (values.get(name, zeros)[inside] for name in ("helicity", "target_spin"))
+        for h in (-1, 0, 1):
+            self.states += Counter(
+                {(h, s): int(np.sum((helicity == h) & (spin == s))) for s in (-1, 0, 1)}
+            )
+
+    def _check_states(self) -> None:
+        if self._run.states and (unlisted := set(self.states) - set(self._run.states)):
+            raise InputError(
+                f"{self.label} has events with (helicity, target_spin) = {min(unlisted)}, which "
+                "'state_luminosity' does not list. Add that state, or cut those events."
+            )
+        for index, name in enumerate(("helicity", "target_spin")):
+            one_sign = len({state[index] for state in self.states} - {0}) == 1
+            if one_sign and self.states.total() >= _ENOUGH_ROWS and not self._run.states:
+                remedy = 'helicity_coding = "0/1"' if index == 0 else "it to ±1"
+                raise InputError(
+                    f"{self.label}: column '{name}' has only one sign, and 0 means unknown. To "
+                    f"recode a 0/1 column, set {remedy}. If the sign was never reversed, say so "
+                    "with 'state_luminosity'."
+                )
+
+    def _write(self, values: np.ndarray, bins: np.ndarray) -> None:
+        order = np.argsort(bins.astype(np.int16), kind="stable")
+        counts = np.bincount(bins + 1)
+        for number, rows in enumerate(np.split(order, counts.cumsum()[:-1]), -1):
+            if number >= 0 and len(rows):
+                self._parts[number].append((self._store.seek(0, 2), len(rows)))
+                self._store.write(values.take(rows, 1).data)
 
     def columns(self, bin_number: int) -> dict[str, Tensor]:
         """One bin's rows in the project's conventions, always with `epsilon` and `weight`."""
-        rows = np.flatnonzero(self.bin_numbers == bin_number)
-        columns = {name: self._checked(name, rows) for name in self._values}
-        columns.setdefault("weight", torch.ones(len(rows)))
-        if "minus_t" in columns:
-            columns["t"] = columns.pop("minus_t")
-        if "t" in columns:
-            columns["t"] = -columns["t"].abs()
-        for suffix in ("", "_true"):
-            if {"Q2" + suffix, "xB" + suffix} & set(columns) and "epsilon" + suffix not in columns:
-                self._add_epsilon(columns, suffix, rows)
-            for name in {"cos_theta" + suffix} & set(columns):
-                columns[name] = columns[name].clamp(-1, 1)
-            for name in {"phi_prod" + suffix, "phi_spin" + suffix} & set(columns):
-                columns[name] = -columns[name] if self._trento else columns[name]
+        if bin_number in self._errors:
+            raise self._errors[bin_number]
+        parts = self._parts[bin_number]
+        values, start = np.empty((len(self.names), sum(rows for _, rows in parts)), np.float32), 0
+        for offset, rows in parts:
+            self._store.seek(offset)
+            part = np.frombuffer(self._store.read(4 * rows * len(self.names)), np.float32)
+            values[:, start : (start := start + rows)] = part.reshape(-1, rows)
+        columns = dict(zip(self.names, torch.from_numpy(values), strict=True))
+        for name in {"cos_theta", "cos_theta" + TRUE} & set(columns):
+            columns[name].clamp_(-1, 1)
         return columns
 
-    def _checked(self, name: str, rows: np.ndarray) -> Tensor:
-        values = self._values[name][rows]
-        rule = (
-            _MC_WEIGHT
-            if self._is_mc and name == "weight"
-            else _RULES.get(name.removesuffix("_true"))
-        )
-        if not np.isfinite(values).all():
-            self.table.finite(name, rows)
-        if rule and not (valid := rule[0](values)).all():
-            raise self.table.error(name, rows[~valid], rule[1])
-        return torch.from_numpy(values).float()
 
-    def _add_epsilon(self, columns: dict[str, Tensor], suffix: str, rows: np.ndarray) -> None:
-        names = [name + suffix if name + suffix in columns else name for name in ("Q2", "xB")]
-        if not set(names) <= set(columns):
-            return
-        values = epsilon(columns[names[0]], columns[names[1]], self._run.beam_energy)
-        if not (values > 0).all():
-            raise self.table.error(
-                names[0],
-                rows[~(values > 0).numpy()],
-                f"With its xB that is out of reach for beam_energy = {self._run.beam_energy}. "
-                "Check the beam energy, and that all units are GeV.",
-            )
-        columns["epsilon" + suffix] = values
+def _expand(source: Any) -> Iterator[Source]:
+    """Each file that a name, a pattern or a list stands for, once and in order."""
+    if hasattr(source, "columns"):
+        yield source
+        return
+    found = {}
+    for entry in source if isinstance(source, list) else [source]:
+        file, tree = split_tree(Path(entry))
+        is_pattern = not file.exists() and bool(set(str(file)) & set("*?["))
+        names = sorted(glob(str(file), recursive=True)) if is_pattern else [str(file)]
+        if not names:
+            raise InputError(f"{file}: no file matches this pattern. Check the path.")
+        found |= {(Path(n).resolve(), tree): f"{n}:{tree}" if tree else n for n in names}
+    yield from found.values()
 
 
 def _renames(analysis: Analysis) -> dict[str, str]:
     """The [columns] table as theirs → ours, whichever way round each entry was written."""
     renames: dict[str, str] = {}
     for key, value in analysis.columns.items():
-        if value not in _KNOWN and key not in _KNOWN:
+        if value not in KNOWN_COLUMNS and key not in KNOWN_COLUMNS:
             raise InputError(
-                f"[columns]: '{value}' is not one of our column names. {suggestion(value, _KNOWN)}"
+                f"[columns]: '{value}' is not one of our column names. "
+                + suggestion(value, KNOWN_COLUMNS)
             )
-        renames |= {key: value} if value in _KNOWN else {value: key}
+        renames |= {key: value} if value in KNOWN_COLUMNS else {value: key}
     return renames

@@ -1,23 +1,20 @@
 """The likelihood of one bin of events, with acceptance, resolution and finite MC included."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.likelihoods import (
-    GaussianLikelihood,
-    Likelihood,
-    UnbinnedLikelihood,
-    whitener,
-)
-from sbi_vm.simulators.vector_meson.amplitudes import Tier
-from sbi_vm.simulators.vector_meson.intensity import Events, basis
-from sbi_vm.simulators.vector_meson.observables import cross_section_weights
-from sbi_vm.simulators.vector_meson.response import Folded, Response, Summary
+from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, Likelihood, UnbinnedLikelihood
+from sbi_vm.amplitudes.moments import Moments, gaussian_likelihood
+from sbi_vm.amplitudes.samples import RunSample
+from sbi_vm.simulators.vector_meson.intensity import basis, bilinears_by_column
+from sbi_vm.simulators.vector_meson.observables import cross_section_weights, isotropic_bilinears
+from sbi_vm.simulators.vector_meson.response import Summary, whitener
 
-__all__ = ["MIN_GAUSSIAN_EVENTS", "RunSample", "event_likelihood"]
+__all__ = ["MIN_GAUSSIAN_EVENTS", "EventModel", "event_likelihood"]
 
 MIN_GAUSSIAN_EVENTS = 1000
 # The skewness that the Gaussian form leaves out falls as 1/√N.
@@ -26,170 +23,188 @@ _FIRST_PASS_EVENTS = 10_000
 _REGRESSION_ROWS = 60_000
 # The isotropic share of the reference intensity, which bounds the optimal observables.
 _FLOOR = 0.05
+# Gamma shapes that stand for a known and an unknown luminosity.
+_KNOWN, _UNKNOWN = 1e12, 1e-6
 
 
-@dataclass(frozen=True)
-class RunSample:
-    """One run's events in one bin, and the detector's response there."""
-
-    events: Events
-    weight: Tensor
-    response: Response
-
-    @property
-    def count(self) -> float:
-        return float(self.weight.double().sum())
-
-    @property
-    def variance(self) -> float:
-        """Of the count less its prediction, with the MC's share for isotropic decays."""
-        shares = self.response.weight / self.response.weight.sum()
-        return float(self.weight.square().sum() + self.count**2 * shares.square().sum())
-
-
-def event_likelihood(
-    samples: Sequence[RunSample], absolute: bool = True
-) -> tuple[Likelihood, GaussianLikelihood]:
-    """The likelihood to sample, and the one whose χ² tests the fit.
-
-    Large bins use optimal observables for both. Small bins are sampled with the unbinned
-    likelihood, and tested with plain moments, whose tails are shorter.
+class EventModel:
+    """The runs of one bin, and the pieces that both forms of likelihood share.
 
     Args:
         absolute: whether the responses include the luminosities. If not, each run's yield is free.
     """
-    tier = samples[0].response.tier
-    if not absolute:
-        samples = [sample for sample in samples if sample.count > 0]
-    count = sum(sample.count for sample in samples)
-    isotropic_yield = sum(float(s.response.yields @ _isotropic(tier)) for s in samples)
-    scale = (count / isotropic_yield) ** 0.5 if absolute else None
 
-    size = sum(len(sample.weight) for sample in samples)
-    smearings = [_smearing(s.response.thinned(_REGRESSION_ROWS // len(samples))) for s in samples]
-    unbinned = _unbinned(samples, smearings, scale, share=_FIRST_PASS_EVENTS / size)
-    fitted = unbinned.first_fit()
-    if _FIRST_PASS_EVENTS < size <= _MAX_CORRECTED_EVENTS:
-        unbinned = _unbinned(samples, smearings, scale, share=1)
+    def __init__(self, samples: Sequence[RunSample], absolute: bool = True) -> None:
+        self.tier = samples[0].response.tier
+        self.samples = [sample for sample in samples if absolute or sample.count > 0]
+        self.count = sum(sample.count for sample in self.samples)
+        self.rows = sum(len(sample.subtracted[1]) for sample in self.samples)
+        self._thinned = [s.response.thinned(_REGRESSION_ROWS // len(samples)) for s in self.samples]
+        self._regressions = [response.regression_moments() for response in self._thinned]
+        self._whiteners = [whitener(squared) for _, squared in self._regressions]
+        # The first basis function is 1/4π.
+        self._isotropic_yields = [
+            4 * torch.pi * float(crossed[0] @ isotropic_bilinears(self.tier))
+            for crossed, _ in self._regressions
+        ]
+        self.scale = (self.count / sum(self._isotropic_yields)) ** 0.5 if absolute else None
 
-    weights = torch.cat([sample.weight for sample in samples])
-    small = count**2 < MIN_GAUSSIAN_EVENTS * float(weights.square().sum())
-    corrected = not small and size <= _MAX_CORRECTED_EVENTS and bool(weights.min() == weights.max())
-    flat = _isotropic(tier) * (fitted @ cross_section_weights(1.0, tier))
+    @property
+    def is_small(self) -> bool:
+        variance = sum(float(sample.subtracted[1].square().sum()) for sample in self.samples)
+        return self.count**2 < MIN_GAUSSIAN_EVENTS * variance
+
+    @cached_property
+    def smearings(self) -> list[Tensor]:
+        """D, the regression of g(true) on g(reconstructed), for each run."""
+        # Where the MC cannot tell two functions apart, leave them unsmeared.
+        return [
+            torch.eye(len(crossed)) + white.T @ white @ (crossed - squared)
+            for (crossed, squared), white in zip(self._regressions, self._whiteners, strict=True)
+        ]
+
+    @cached_property
+    def first_fit(self) -> Tensor:
+        """A rough maximum, as a column for `Likelihood.of_columns`.
+
+        Plain moments find the right mode cheaply, and some of the events then refine it.
+        """
+        observed, designs = [], []
+        for sample, (crossed, _), white, isotropic in zip(
+            self.samples, self._regressions, self._whiteners, self._isotropic_yields, strict=True
+        ):
+            rate = self.scale**2 if self.scale else sample.count / isotropic
+            white = white * (4 * torch.pi / rate) ** 0.5
+            observed.append(white @ Summary(self.tier).total(*sample.subtracted))
+            designs.append(rate * white @ crossed)
+        orthogonal, design = torch.linalg.qr(torch.cat(designs))
+        plain = GaussianLikelihood(self.tier, 1.0, orthogonal.T @ torch.cat(observed), design[None])
+        some = self.unbinned(_FIRST_PASS_EVENTS / self.rows, exact_yields=False)
+        return some.maximize(plain.search(8, 50)[0], 20)[0]
+
+    @cached_property
+    def fitted(self) -> Tensor:
+        """The bilinears of `first_fit`."""
+        return bilinears_by_column(self.first_fit, self.tier)[:, 0]
+
+    @cached_property
+    def _designs(self) -> list[Tensor]:
+        return [self._design(index, slice(None)) for index in range(len(self.samples))]
+
+    def _design(self, run: int, rows: slice | Tensor) -> Tensor:
+        parts = self.samples[run].subtracted[0][rows].chunks()
+        smearing = 4 * torch.pi * self.smearings[run]
+        return torch.cat([basis(part, self.tier).T.double() @ smearing for part in parts])
+
+    def unbinned(self, share: float = 1.0, exact_yields: bool = True) -> UnbinnedLikelihood:
+        """A random `share` of the events, each with the density g(reconstructed)·D·c.
+
+        Without `exact_yields`, the normalization comes from only some of the MC.
+        """
+        weights = [sample.subtracted[1].double() for sample in self.samples]
+        if share < 1:
+            chosen = [(torch.rand(len(weight)) < share).nonzero()[:, 0] for weight in weights]
+            designs = [self._design(run, rows) for run, rows in enumerate(chosen)]
+            weights = [weight[rows] for weight, rows in zip(weights, chosen, strict=True)]
+        else:
+            designs = self._designs
+        counts = torch.stack([weight.sum() for weight in weights])
+        yields = torch.stack(
+            [
+                sample.response.yields if exact_yields else 4 * torch.pi * crossed[0]
+                for sample, (crossed, _) in zip(self.samples, self._regressions, strict=True)
+            ]
+        )
+        yields = yields * (counts.sum() / sum(self._isotropic_yields))
+        # Tempering by Σw over its variance gives weights and finite MC their effect on the width.
+        power = self.count / sum(sample.variance for sample in self.samples)
+        errors = torch.tensor([sample.luminosity_error for sample in self.samples]).double()
+        shapes = (errors**-2).clamp(max=_KNOWN if self.scale else _UNKNOWN)
+        weight = power * torch.cat(weights)
+        return UnbinnedLikelihood(
+            self.tier,
+            self.scale,
+            torch.cat(designs),
+            weight,
+            power * yields,
+            power * counts,
+            shapes,
+        )
+
+    def polarization_errors(
+        self, unbinned: UnbinnedLikelihood
+    ) -> Callable[[Tensor, float], Tensor] | None:
+        """What marginalizing over the polarizations adds to the unbinned form, to second order."""
+        terms = []
+        sizes = [len(design) for design in self._designs]
+        for run, (sample, design, weight) in enumerate(
+            zip(self.samples, self._designs, unbinned.weight.split(sizes), strict=True)
+        ):
+            per_run = {key: getattr(unbinned, key)[[run]] for key in ("yields", "counts", "shapes")}
+            own = replace(unbinned, design=design, weight=weight, **per_run)
+            for error in (error for error in sample.errors if error.scales != "luminosity"):
+                change = sample.change(error, self.fitted[:, None])[:, 0]
+                terms.append((sample, error, own, 1 + change @ own.curvature(self.fitted) @ change))
+
+        def term(c: Tensor, tolerance: float) -> Tensor:
+            return torch.stack(
+                [
+                    (own.of_bilinears(c)[1] * sample.change(error, c)).sum(0) ** 2 / (2 * precision)
+                    for sample, error, own, precision in terms
+                ]
+            ).sum(0)
+
+        return term if terms else None
+
+
+def event_likelihood(model: EventModel) -> tuple[Likelihood, GaussianLikelihood]:
+    """The likelihood to sample, and the one whose χ² tests the fit.
+
+    Large bins use optimal observables for both. Small bins are sampled with the unbinned
+    likelihood, and tested with plain moments, whose tails are shorter.
+    """
+    tier, scale, fitted, small = model.tier, model.scale, model.fitted, model.is_small
+    weights = torch.cat([sample.subtracted[1] for sample in model.samples])
+    equal = bool(weights.min() == weights.max())
+    corrected = not small and model.rows <= _MAX_CORRECTED_EVENTS and equal
+    flat = isotropic_bilinears(tier) * (fitted @ cross_section_weights(1.0, tier))
     summary = Summary(tier, flat if small else fitted.lerp(flat, _FLOOR))
     # A trace of isotropy keeps the covariance positive where the fit has a node.
-    moments = [_Moments.of(s, summary, fitted.lerp(flat, 1e-3), scale, corrected) for s in samples]
-    gaussian = _gaussian(moments, summary, scale)
+    c = fitted.lerp(flat, 1e-3)
+    moments = [Moments.of(sample, summary, c, scale, corrected) for sample in model.samples]
+
+    def gaussian_near(c: Tensor) -> GaussianLikelihood:
+        found = gaussian_likelihood([m.with_scale_errors(c) for m in moments], summary, scale)
+        return replace(found, near=c)
+
+    gaussian = gaussian_near(fitted)
+    if gaussian.nuisances and not small:
+        # The shifts must point as precisely as all the events do.
+        gaussian = gaussian_near(
+            bilinears_by_column(gaussian.maximize(model.first_fit)[0], tier)[:, 0]
+        )
+    if small:
+        unbinned = model.unbinned()
+        term = model.polarization_errors(unbinned)
+        return replace(unbinned, near=fitted, costly_term=term), gaussian
     if not corrected:
-        return unbinned if small else gaussian, gaussian
+        return gaussian, gaussian
 
     # The unbinned form treats resolution only roughly, but has the right skewness. Its difference
     # from its own Gaussian form is that skewness, with the error of the resolution cancelled.
-    idealized = [m.as_in_unbinned(d) for m, d in zip(moments, smearings, strict=True)]
-    own_gaussian, power = _gaussian(idealized, summary, scale), float(unbinned.weight[0])
-
-    def beyond_gaussian(c: Tensor) -> Tensor:
-        def difference(c: Tensor) -> Tensor:
-            return unbinned.value(c) - power * own_gaussian.of_bilinears(c.double())[0]
-
-        return (difference(c) - difference(fitted[:, None])).to(c)
-
-    return replace(gaussian, beyond_gaussian=beyond_gaussian), gaussian
-
-
-def _isotropic(tier: Tier) -> Tensor:
-    """Bilinears with no angular structure and σ_T = σ_L = ½."""
-    return cross_section_weights(1.0, tier) / 2
-
-
-def _smearing(response: Response) -> Tensor:
-    """D, the regression of g(true) on g(reconstructed)."""
-    crossed, squared = response.regression_moments()
-    white = whitener(squared)
-    # Where the MC cannot tell two functions apart, leave them unsmeared.
-    return torch.eye(len(crossed)) + white.T @ white @ (crossed - squared)
-
-
-def _unbinned(
-    samples: Sequence[RunSample], smearings: Sequence[Tensor], scale: float | None, share: float
-) -> UnbinnedLikelihood:
-    """A random `share` of the events, each with the density g(reconstructed)·D·c."""
-    tier, designs, weights = samples[0].response.tier, [], []
-    for sample, smearing in zip(samples, smearings, strict=True):
-        rows = (torch.rand(len(sample.weight)) < share).nonzero()[:, 0]
-        designs.append(4 * torch.pi * basis(sample.events[rows], tier).T.double() @ smearing)
-        weights.append(sample.weight[rows].double())
-    weight = torch.cat(weights)
-    counts = torch.stack([part.sum() for part in weights])
-    yields = torch.stack([sample.response.yields for sample in samples])
-    yields *= weight.sum() / (yields @ _isotropic(tier)).sum()
-    # Tempering by Σw over its variance gives weights and finite MC their effect on the width.
-    power = sum(sample.count for sample in samples) / sum(sample.variance for sample in samples)
-    return UnbinnedLikelihood(
-        tier, scale, torch.cat(designs), power * weight, power * yields, power * counts
+    unbinned = model.unbinned()
+    unbinned = replace(
+        unbinned, shapes=unbinned.shapes.new_full((1,), _KNOWN if scale else _UNKNOWN)
     )
+    idealized = [m.as_in_unbinned(d) for m, d in zip(moments, model.smearings, strict=True)]
+    own_gaussian, power = gaussian_likelihood(idealized, summary, scale), float(unbinned.weight[0])
 
+    def difference(c: Tensor, tolerance: float) -> Tensor:
+        return unbinned.value(c, tolerance) - power * own_gaussian.of_bilinears(c.double())[0]
 
-@dataclass(frozen=True)
-class _Moments:
-    """Σ w f over one run's data, with mean `matrix @ c`, and its covariance at the fitted `c`.
+    offset = difference(fitted[:, None], 0)
 
-    The covariance comes from the MC: the data's own would be correlated with the sums. Only
-    background, which the MC does not hold, is taken from the negative weights.
-    """
+    def skewness(c: Tensor, tolerance: float) -> Tensor:
+        return (difference(c, tolerance) - offset).to(c)
 
-    sums: Tensor
-    matrix: Tensor
-    covariance: Tensor
-    c: Tensor
-    count: float
-    folded: Folded
-    typical_weight: float
-
-    @classmethod
-    def of(
-        cls, sample: RunSample, summary: Summary, c: Tensor, scale: float | None, unsmeared: bool
-    ) -> "_Moments":
-        c = c * (scale**2 if scale else sample.count / float(sample.response.yields @ c))
-        folded = sample.response.fold(summary, c, unsmeared)
-        positive = sample.weight[sample.weight > 0].double()
-        typical = float(positive.square().sum() / positive.sum()) if len(positive) else 1.0
-        negative = (sample.weight < 0).nonzero()[:, 0]
-        f, weight = summary(sample.events[negative]), sample.weight[negative]
-        background = (f * (weight**2 - typical * weight)) @ f.T
-        covariance = typical * folded.poisson_covariance + folded.mc_covariance + background
-        sums = summary.total(sample.events, sample.weight)
-        return cls(sums, folded.matrix, covariance, c, sample.count, folded, typical)
-
-    def as_in_unbinned(self, smearing: Tensor) -> "_Moments":
-        """The moments that the unbinned likelihood's model would predict."""
-        covariance = self.typical_weight * self.folded.poisson_covariance
-        return replace(self, matrix=self.folded.unsmeared_matrix @ smearing, covariance=covariance)
-
-
-def _gaussian(
-    runs: Sequence[_Moments], summary: Summary, scale: float | None
-) -> GaussianLikelihood:
-    """The sums over all runs, with each run's yield as well if its luminosity is known."""
-    reference = summary.reference
-    assert reference is not None
-    identity = torch.eye(len(reference), dtype=torch.float64)
-    observed, covariances, designs, norms = [], [], [], []
-    for run, indicator in zip(runs, torch.eye(len(runs)), strict=True):
-        # reference·f = 1 for every event, so `reference` picks out the yield.
-        yields = reference @ run.matrix
-        if scale:
-            keep = torch.cat([identity, torch.outer(indicator, reference)])
-            observed.append(keep @ run.sums)
-            designs.append(scale**2 * keep @ run.matrix)
-        else:
-            keep = identity - torch.outer(run.matrix @ run.c / (yields @ run.c), reference)
-            observed.append(run.sums)
-            designs.append(run.count * run.matrix / yields.norm())
-            norms.append(yields / yields.norm())
-        covariances.append(keep @ run.covariance @ keep.T)
-    white = whitener(torch.stack(covariances).sum(0))
-    design, total = white @ torch.stack(designs), white @ torch.stack(observed).sum(0)
-    if scale:
-        return GaussianLikelihood(summary.tier, scale, total, design.sum(0, keepdim=True))
-    return GaussianLikelihood(summary.tier, scale, total, design, torch.stack(norms))
+    return replace(gaussian, costly_term=skewness), gaussian

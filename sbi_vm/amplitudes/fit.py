@@ -1,138 +1,163 @@
 """Amplitudes in every bin, from event files."""
 
+import math
 from collections.abc import Mapping
-from itertools import pairwise, product
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
 
-from sbi_vm.amplitudes.bins import FittedBin, TooFewEventsError, fit_each
-from sbi_vm.amplitudes.event_files import EventFile
-from sbi_vm.amplitudes.event_likelihood import RunSample, event_likelihood
-from sbi_vm.amplitudes.exact import exact_posterior, scale_free_prior
+from sbi_vm.amplitudes.bin_events import BinRows, Estimate
+from sbi_vm.amplitudes.bins import SkippedBin, fit_each, require_one
+from sbi_vm.amplitudes.closure import projections, rosenbluth
+from sbi_vm.amplitudes.event_data import EventData, open_events
+from sbi_vm.amplitudes.event_likelihood import event_likelihood
+from sbi_vm.amplitudes.exact import scale_free_prior
+from sbi_vm.amplitudes.fitted_bin import FittedBin
+from sbi_vm.amplitudes.ml import maximum_likelihood
+from sbi_vm.amplitudes.network import AmplitudeModel
 from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.result import Result
+from sbi_vm.amplitudes.routes import posterior_by
+from sbi_vm.amplitudes.s_wave import without_s_wave
 from sbi_vm.amplitudes.settings import Analysis, Method, PriorName, load_analysis
 from sbi_vm.errors import InputError, suggestion
+from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
 from sbi_vm.simulators.vector_meson.kinematics import MESONS, t_min
-from sbi_vm.simulators.vector_meson.response import Response
-from sbi_vm.simulators.vector_meson.runs import Run, tier_of
 
 __all__ = ["fit"]
 
-_MIN_EVENTS = 20
-_MIN_MC_ROWS = 1000
+# Feed-in below this share of a bin is left to its own amplitudes.
+_NEGLIGIBLE_FEED_IN = 0.005
+_MOST_PASSES = 8
 
 
 def fit(
     analysis: str | Path | Mapping[str, Any],
     *,
     method: Method = "auto",
+    model: str | Path | None = None,
     prior: PriorName | None = None,
+    cross_checks: bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """The exact posterior of the helicity amplitudes in every bin.
+    """The posterior of the helicity amplitudes in every bin.
 
     Args:
         analysis: the path of an `analysis.toml`, or its contents as a dictionary, in which each
             run's `data` and `mc` may be DataFrames.
-        method: "auto" takes the fastest route to the exact posterior, which is "exact".
+        method: "auto" gives the exact posterior by the fastest route, and "exact" by tempering.
+            "ddpm" is the network alone, and "ml" the maximum of the unbinned likelihood.
+        model: a folder from `train`, in place of the shipped model.
         prior: overrides the prior in the settings.
+        cross_checks: also make the tests, free SDMEs, projections and R with flip amplitudes.
     """
     if method not in get_args(Method):
         raise InputError(f"Unknown method '{method}'. {suggestion(method, get_args(Method))}")
     settings = load_analysis(analysis, prior)
-    fitter = _EventFitter(settings)
-    labels = [
-        ", ".join(f"{low:g} ≤ {name} < {high:g}" for name, (low, high) in edges.items())
-        for edges in fitter.edges
-    ]
-    fitted, skipped = fit_each(labels, fitter.fit_bin, seed, progress)
-    record = settings.model_dump(exclude={"run": {"__all__": {"data", "mc"}}})
-    for run, data, mc in zip(record["run"], fitter.data, fitter.mc, strict=True):
-        run |= {"data": data.table.label, "mc": mc.table.label}
-    return Result(fitted, skipped, record | {"method": "exact"}, seed, fitter.notes())
+    if method == "ddpm" and (settings.prior != "hierarchical" or settings.threshold_envelope):
+        raise InputError("The network alone knows only the default prior. Use the method 'auto'.")
+    if model is not None and method in ("exact", "ml"):
+        raise InputError(f"The method '{method}' uses no model. Leave one of the two out.")
+    without_files = [run.model_copy(update={"data": "", "mc": ""}) for run in settings.run]
+    fitter = _BinFitter(
+        settings.model_copy(update={"run": without_files, "variation": []}),
+        method,
+        None if model is None else AmplitudeModel.load(model),
+        cross_checks,
+    )
+    with open_events(settings) as events:
+        fitted, skipped = _fit_all(events, fitter, seed, "Fitting" if progress else None)
+    bins = require_one(fitted, skipped)
 
-
-class _EventFitter:
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
-        self.runs = [
-            Run(r.beam_energy, r.beam_polarization, r.target, r.target_polarization, r.target_axis)
-            for r in analysis.run
+    varied, fitter = {}, replace(fitter, cross_checks=False)
+    for variation in settings.variation:
+        with open_events(settings.varied(variation)) as other:
+            found, failed = _fit_all(other, fitter, seed, variation.name if progress else None)
+        means = {number: bin_.draws.mean() for number, bin_ in found.items()}
+        varied[variation.source or variation.name, variation.name] = pd.DataFrame(means)
+        skipped += [
+            replace(bin_, message=f"Variation '{variation.name}': {bin_.message}")
+            for bin_ in failed
+            if bin_.number in fitted
         ]
-        self.data, self.mc = (
-            [EventFile(analysis, run, number, is_mc) for number, run in enumerate(analysis.run, 1)]
-            for is_mc in (False, True)
+    record = _record(settings, events) | {"method": method, "model": model and str(model)}
+    return Result(bins, skipped, record, seed, events.notes() + _notes(settings, events), varied)
+
+
+def _fit_all(
+    events: EventData, fitter: "_BinFitter", seed: int, description: str | None
+) -> tuple[dict[int, FittedBin], list[SkippedBin]]:
+    """Each pass subtracts the feed-in that the last one predicts, which shrinks its error."""
+    feed_in = min(events.feed_in, 0.9)
+    passes = math.log(_NEGLIGIBLE_FEED_IN) / math.log(feed_in) if feed_in else 0
+    for number in range(min(int(passes), _MOST_PASSES)):
+        label = description and f"Feed-in, pass {number + 1}"
+        others, _ = fit_each(events.labels, events.rows, fitter.estimate, (seed, number), label)
+        fitter = replace(fitter, others=others)
+    return fit_each(events.labels, events.rows, fitter.fit, (seed,), description)
+
+
+@dataclass(frozen=True)
+class _BinFitter:
+    """What a worker needs besides a bin's rows."""
+
+    analysis: Analysis
+    method: Method
+    network: AmplitudeModel | None
+    cross_checks: bool
+    others: dict[int, Estimate] = field(default_factory=dict)
+
+    def estimate(self, rows: BinRows) -> Estimate:
+        model, slopes = rows.model(self.others)
+        likelihood, _ = event_likelihood(model)
+        best, _ = likelihood.maximize(model.first_fit, 50)
+        return rows.estimate(model, slopes, bilinears_by_column(best, rows.tier)[:, 0])
+
+    def fit(self, rows: BinRows) -> FittedBin:
+        analysis, (model, slopes) = self.analysis, rows.model(self.others)
+        findings = slopes.by_name()
+        if self.others:
+            findings["feed_in"] = 1 - model.count / rows.kinematics["events"]
+        if analysis.s_wave:
+            model, s_wave = without_s_wave(model)
+            findings |= s_wave
+        likelihood, test = event_likelihood(model)
+        if self.method == "ml":
+            posterior = maximum_likelihood(model, analysis.bootstrap)
+        else:
+            t_prime = self._t_prime(rows) if analysis.threshold_envelope else None
+            prior = scale_free_prior(likelihood, analysis.prior, t_prime)
+            posterior = posterior_by(self.method, likelihood, prior, self.network)
+        opposite = analysis.sign_convention == "opposite"
+        conventions = Conventions(rows.tier, analysis.absolute, analysis.gauge, opposite)
+        fitted = FittedBin(
+            rows.number, rows.kinematics, posterior, test, conventions, findings=findings
         )
-        self.edges = [
-            dict(zip(analysis.bins, cell, strict=True))
-            for cell in product(*map(pairwise, analysis.bins.values()))
-        ]
-        self.conventions = Conventions(
-            tier_of(self.runs),
-            analysis.absolute,
-            analysis.gauge,
-            analysis.sign_convention == "opposite",
+        if not self.cross_checks:
+            return fitted
+        theta = posterior.theta[::16] if posterior.maximum is None else posterior.maximum[None]
+        c, epsilon = (
+            bilinears_by_column(test.columns_of(theta), rows.tier).T,
+            rows.kinematics["epsilon"],
+        )
+        return fitted.cross_checked(
+            analysis.prior,
+            free_sdmes=fitted.best_fit.free_sdmes(epsilon),
+            projections=projections(model, c, epsilon),
+            rosenbluth=rosenbluth(model, c.mean(0)),
         )
 
-    def fit_bin(self, number: int) -> FittedBin:
-        data = [file.columns(number) for file in self.data]
-        shared = [
-            name for name in ("Q2", "xB", "t", "epsilon", "weight") if all(name in d for d in data)
-        ]
-        pooled = {name: torch.cat([columns[name] for columns in data]).double() for name in shared}
-        weight = pooled.pop("weight")
-        _require_events(weight)
-        kinematics = {
-            name: float(values @ weight / weight.sum()) for name, values in pooled.items()
-        }
-        kinematics["epsilon"] = self.analysis.reference_epsilon or kinematics["epsilon"]
-        for name, (low, high) in self.edges[number].items():
-            kinematics |= {f"{name}_low": low, f"{name}_high": high}
-        kinematics["events"] = float(weight.sum())
-
-        likelihood, test = event_likelihood(self._samples(number, data), self.analysis.absolute)
-        t_prime = self._t_prime(pooled, weight) if self.analysis.threshold_envelope else None
-        prior = scale_free_prior(likelihood, self.analysis.prior, t_prime)
-        posterior = exact_posterior(likelihood, prior, test)
-        return FittedBin(number, kinematics, posterior, self.conventions)
-
-    def _samples(self, number: int, data: list[dict[str, Tensor]]) -> list[RunSample]:
-        samples = []
-        for run, settings, columns, data_file, mc_file in zip(
-            self.runs, self.analysis.run, data, self.data, self.mc, strict=True
-        ):
-            mc = mc_file.columns(number)
-            if mc["weight"].sum() > 0:
-                response = Response.from_monte_carlo(
-                    mc,
-                    run,
-                    self.conventions.tier,
-                    settings.luminosity or 1 / float(mc["weight"].sum()),
-                    data_file.unknown_share("helicity"),
-                    data_file.unknown_share("target_spin"),
-                )
-                samples.append(RunSample(run.events(columns), columns["weight"], response))
-            elif len(columns["weight"]):
-                raise TooFewEventsError(
-                    f"{mc_file.table.label} has no rows in it, but {data_file.table.label} has. "
-                    "Generate MC that covers the bin."
-                )
-        rows = sum(len(sample.response) for sample in samples)
-        if rows < _MIN_MC_ROWS:
-            raise TooFewEventsError(
-                f"It has {rows} MC rows and needs {_MIN_MC_ROWS}. Generate more, or widen the bin."
-            )
-        return samples
-
-    def _t_prime(self, pooled: dict[str, Tensor], weight: Tensor) -> float:
-        forward = t_min(pooled["Q2"], pooled["xB"], MESONS[self.analysis.meson])
-        t_prime = float(((forward - pooled["t"]).clamp(min=0) * weight).nansum() / weight.sum())
+    def _t_prime(self, rows: BinRows) -> float:
+        Q2, xB, t, weight = (
+            torch.cat([run.data[name] for run in rows.runs]).double()
+            for name in ("Q2", "xB", "t", "weight")
+        )
+        forward = t_min(Q2, xB, MESONS[self.analysis.meson])
+        t_prime = float(((forward - t).clamp(min=0) * weight).nansum() / weight.sum())
         if not t_prime > 0:
             raise InputError(
                 f"Its events have no t′ > 0 for meson = '{self.analysis.meson}', which "
@@ -140,29 +165,31 @@ class _EventFitter:
             )
         return t_prime
 
-    def notes(self) -> list[str]:
-        notes = []
-        for run, data, mc in zip(self.runs, self.data, self.mc, strict=True):
-            for file in (data, mc):
-                if outside := int(np.sum(file.bin_numbers < 0)):
-                    total = len(file.table)
-                    notes.append(f"{file.table.label}: {outside} of {total} rows lie in no bin.")
-            if not mc.has_resolution:
-                notes.append(f"{mc.table.label} has no '…_true' angles, so resolution is ignored.")
-            if not run.beam_polarization and "helicity" in data.table:
-                notes.append(
-                    f"{data.table.label}: helicities are unused, as beam_polarization is 0."
-                )
-        if not self.analysis.absolute:
-            notes.append("With no luminosities, amplitudes are scaled to σ_T + εσ_L = 1.")
-        return notes
+
+def _record(settings: Analysis, events: EventData) -> dict[str, Any]:
+    """The settings as JSON holds them, with names in place of DataFrames."""
+    files = {"__all__": {"data", "mc"}}
+    record = settings.model_dump(exclude={"run": files, "variation": files})
+    for run, data, mc in zip(record["run"], events.data, events.mc, strict=True):
+        run |= {"data": data.label, "mc": mc.label}
+    for entry, variation in zip(record["variation"], settings.variation, strict=True):
+        for key in ("data", "mc"):
+            sources = getattr(variation, key) or []
+            entry[key] = ["a DataFrame" if hasattr(s, "columns") else str(s) for s in sources]
+    return record
 
 
-def _require_events(weight: Tensor) -> None:
-    if not len(weight):
-        raise TooFewEventsError("It is empty. Check the edges under [bins], and their units.")
-    effective = float(weight.sum().clamp(min=0) ** 2 / weight.square().sum())
-    if not effective >= _MIN_EVENTS:
-        raise TooFewEventsError(
-            f"It has {effective:.0f} effective events and needs {_MIN_EVENTS}. Widen the bin."
-        )
+def _notes(settings: Analysis, events: EventData) -> list[str]:
+    if not settings.absolute:
+        return ["With no luminosities, amplitudes are scaled to σ_T + εσ_L = 1."]
+    window = "{:g} to {:g} GeV".format(*settings.mass_window) if settings.mass_window else "not set"
+    branching = settings.branching_ratio or MESONS[settings.meson].branching_ratio
+    flux = (
+        f"Hand's flux and a branching ratio of {branching:.3g}"
+        if all(run.generated for run in settings.run)
+        else "the flux and branching ratio that the MC's weights hold"
+    )
+    return [
+        "σ_T and σ_L are dσ/dt at each bin's mean kinematics, in nb/GeV² for luminosities in "
+        f"nb⁻¹, with {flux}. The mass window is {window}; the MC's line shape corrects for it."
+    ]

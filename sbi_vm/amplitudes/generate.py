@@ -18,24 +18,27 @@ from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
 from sbi_vm.simulators.vector_meson.events import EventGenerator
 from sbi_vm.simulators.vector_meson.gauge import fix_gauge
 from sbi_vm.simulators.vector_meson.intensity import bilinears
+from sbi_vm.simulators.vector_meson.models import shape_at
 from sbi_vm.simulators.vector_meson.response import Response
 from sbi_vm.simulators.vector_meson.runs import Columns, Run, clas12_runs
 
-__all__ = ["example_theta", "generate", "to_frame"]
+__all__ = [
+    "check_size",
+    "example_theta",
+    "file_name",
+    "generate",
+    "run_table",
+    "to_frame",
+    "write_settings",
+]
 
+_MOST_ROWS = 200_000_000
 _MINUS_T_EDGES = (0.6, 0.9, 1.2, 1.5, 1.8)
 
 
 def example_theta(tier: Tier, meson: MesonName, minus_t: float) -> Tensor:
     """Invented amplitudes of a realistic size. Only the φ has no unnatural-parity exchange."""
-    rise = math.sqrt(minus_t)
-    natural = [0.7, -0.68 + 0.2j, (0.16 - 0.04j) * rise, 0.03j * rise, (-0.05 + 0.02j) * rise**2]
-    unnatural = [0.16 + 0.08j, 0.05 - 0.03j, -0.03 + 0.02j, 0.04j]
-    flip = [0.03j, 0.06 - 0.08j, 0.05 + 0.03j, -0.02, 0.02j, 0.03, -0.02j, 0.01, 0.02]
-    amplitudes = torch.tensor([*natural, *unnatural, *(rise * value for value in flip)])
-    if meson == "phi":
-        amplitudes[5:9] = amplitudes[14:] = 0
-    amplitudes = amplitudes[: tier.num_amplitudes] * math.exp(-0.6 * (minus_t - 0.75))
+    amplitudes = shape_at(torch.tensor(minus_t), meson != "phi")[: tier.num_amplitudes]
     return tier.parameters(fix_gauge(amplitudes, tier))
 
 
@@ -59,8 +62,7 @@ def generate(
         events: the expected number of accepted events, over all runs and four bins of |t|.
         mc_factor: the number of accepted MC rows for each of those events.
     """
-    if not (events > 0 and mc_factor > 0):
-        raise InputError("The number of events and the MC factor must be positive.")
+    check_size(events, mc_factor)
     chosen = get_tier(tier)
     runs, cells = clas12_runs(chosen), [(-high, -low) for low, high in pairwise(_MINUS_T_EDGES)]
     truths = [example_theta(chosen, meson, -sum(cell) / 2) for cell in cells]
@@ -78,23 +80,40 @@ def generate(
             for seen, columns in zip(epsilons, data, strict=True):
                 seen.append(columns["epsilon"])
             mc = [generator.monte_carlo(num_generated) for generator in generators]
-            name = f"{run.beam_energy}".replace(".", "p") + f"_{run.target}" * chosen.has_flip
+            name = file_name(run, chosen)
             pd.concat(map(to_frame, data)).to_csv(scratch / f"data_{name}.csv", index=False)
             pd.concat(map(to_frame, mc)).to_parquet(scratch / f"mc_{name}.parquet", index=False)
-            settings += _run_table(run, name, luminosity)
+            settings += run_table(run, f"data_{name}.csv", f"mc_{name}.parquet", luminosity)
         truth = pd.concat(
             quantities(theta[None], float(torch.cat(seen).mean()), Conventions(chosen, True))
             for theta, seen in zip(truths, epsilons, strict=True)
         )
-        long = truth.assign(bin=range(len(cells))).melt("bin", var_name="quantity")
-        long.sort_values("bin", kind="stable").to_csv(scratch / "truth.csv", index=False)
-        (scratch / "analysis.toml").write_text("\n".join(settings) + "\n", "utf-8")
-        if taken := sorted(f.name for f in scratch.iterdir() if (Path(output) / f.name).exists()):
-            raise InputError(
-                f"{Path(output) / taken[0]} exists already, and could be real input. "
-                "Remove it, or choose another output folder."
-            )
+        write_settings(scratch, Path(output), settings, truth)
     return Path(output) / "analysis.toml"
+
+
+def check_size(events: int, mc_factor: float) -> None:
+    if not (events > 0 and mc_factor > 0 and events * (1 + mc_factor) <= _MOST_ROWS):
+        raise InputError(
+            "The number of events and the MC factor must be positive, and give at most "
+            f"{_MOST_ROWS:,} rows."
+        )
+
+
+def file_name(run: Run, tier: Tier) -> str:
+    return f"{run.beam_energy}".replace(".", "p") + f"_{run.target}" * tier.has_flip
+
+
+def write_settings(scratch: Path, output: Path, lines: list[str], truth: pd.DataFrame) -> None:
+    """Add the last two files, and refuse to go on if any of them would replace a file."""
+    long = truth.assign(bin=range(len(truth))).melt("bin", var_name="quantity")
+    long.sort_values("bin", kind="stable").to_csv(scratch / "truth.csv", index=False)
+    (scratch / "analysis.toml").write_text("\n".join(lines) + "\n", "utf-8")
+    if taken := sorted(file.name for file in scratch.iterdir() if (output / file.name).exists()):
+        raise InputError(
+            f"{output / taken[0]} exists already, and could be real input. Remove it, or choose "
+            "another output folder."
+        )
 
 
 def _luminosity_for(
@@ -111,12 +130,12 @@ def _luminosity_for(
     return float(f"{events / (yields @ c).sum():.4g}"), float(yields[:, 0].mean())
 
 
-def _run_table(run: Run, name: str, luminosity: float) -> list[str]:
+def run_table(run: Run, data: str, mc: str, luminosity: float) -> list[str]:
     lines = [
         "",
         "[[run]]",
-        f'data = "data_{name}.csv"',
-        f'mc = "mc_{name}.parquet"',
+        f'data = "{data}"',
+        f'mc = "{mc}"',
         f"beam_energy = {run.beam_energy}",
         f"beam_polarization = {run.beam_polarization}",
         f"luminosity = {luminosity}",

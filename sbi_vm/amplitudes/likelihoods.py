@@ -2,31 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from sbi_vm.optimize import minimize
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
+from sbi_vm.simulators.vector_meson.gauge import fix_gauge, from_phase_basis, to_phase_basis
 from sbi_vm.simulators.vector_meson.intensity import bilinears, bilinears_by_column, pull_back
+from sbi_vm.simulators.vector_meson.observables import isotropic_bilinears
 
-__all__ = ["GaussianLikelihood", "Likelihood", "UnbinnedLikelihood", "whitener"]
+__all__ = ["GaussianLikelihood", "Likelihood", "UnbinnedLikelihood"]
 
-# Directions below this eigenvalue of the correlation matrix are rounding error, or nearly so.
-_EIGENVALUE_CUT = 1e-4
 _STARTS = 8
+_STEP = 1e-6
 # The resolution correction can take an event's density through zero.
 _DENSITY_FLOOR = 1e-4
-
-
-def whitener(covariance: Tensor) -> Tensor:
-    """A matrix B with B C Bᵀ = 1 that drops the directions in which C is nearly singular."""
-    variance = covariance.diagonal()
-    scale = torch.where(variance > 1e-12 * variance.max(), variance.rsqrt(), 0)
-    values, vectors = torch.linalg.eigh(covariance * scale * scale[:, None])
-    kept = values > _EIGENVALUE_CUT
-    return (vectors[:, kept] / values[kept].sqrt()).T * scale
 
 
 @dataclass(frozen=True)
@@ -35,18 +27,22 @@ class Likelihood(ABC):
 
     Attributes:
         scale: the rough size of the amplitudes, or None if the data do not depend on their size.
+        near: the bilinears of a rough maximum, if one is known.
+        costly_term: gives the `remainder`, within a tolerance.
     """
 
     tier: Tier
     scale: float | None
+    near: Tensor | None = field(default=None, kw_only=True)
+    costly_term: Callable[[Tensor, float], Tensor] | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def of_bilinears(self, c: Tensor) -> tuple[Tensor, Tensor]:
         """The value for each column of c, given in units of scale², and its gradient."""
 
-    def remainder(self, c: Tensor) -> Tensor:
+    def remainder(self, c: Tensor, tolerance: float = 0.0) -> Tensor:
         """A small, costly term of the log likelihood that `of_bilinears` leaves out."""
-        return torch.zeros_like(c[0])
+        return self.costly_term(c, tolerance) if self.costly_term else torch.zeros_like(c[0])
 
     def log_prob(self, theta: Tensor) -> Tensor:
         """The log likelihood of gauge-fixed parameters, along the last axis."""
@@ -59,14 +55,29 @@ class Likelihood(ABC):
         value, gradient = self.of_bilinears(bilinears_by_column(z, self.tier))
         return value, pull_back(z, gradient, self.tier)
 
-    def maximize(self, starts: Tensor, iterations: int = 150) -> tuple[Tensor, float]:
-        """The best of the maxima nearest to the columns of `starts`, and its value."""
+    def columns_of(self, theta: Tensor) -> Tensor:
+        """Rows of parameters in the layout of `of_columns`."""
+        z = to_phase_basis(self.tier.amplitudes(theta / (self.scale or 1))).T
+        return torch.cat([z.real, z.imag])
+
+    def parameters_of(self, z: Tensor) -> Tensor:
+        """The inverse of `columns_of`, in the default gauge."""
+        amplitudes = from_phase_basis(torch.complex(*z.double().T.chunk(2, -1)))
+        return (self.scale or 1) * self.tier.parameters(fix_gauge(amplitudes, self.tier))
+
+    def maximize(
+        self, starts: Tensor, iterations: int = 150, free: Tensor | float = 1.0
+    ) -> tuple[Tensor, float]:
+        """The best of the maxima nearest to the columns of `starts`, and its value.
+
+        Rows where `free` is 0 are held at zero.
+        """
 
         def cost(z: Tensor) -> tuple[Tensor, Tensor]:
             value, gradient = self.of_columns(z)
-            return -value.sum(), -gradient
+            return -value.sum(), -gradient * free
 
-        maxima = minimize(cost, starts, iterations)
+        maxima = minimize(cost, starts * free, iterations)
         best, index = self.of_columns(maxima)[0].max(0)
         return maxima[:, index, None], float(best)
 
@@ -80,26 +91,48 @@ class Likelihood(ABC):
         best, _ = self.search(_STARTS, iterations=60)
         return bilinears_by_column(best, self.tier)[:, 0]
 
+    def expansion_point(self) -> Tensor:
+        """Bilinears around which a quadratic describes the log likelihood."""
+        c = self.first_fit() if self.near is None else self.near
+        return c if self.scale else c / (2 * isotropic_bilinears(self.tier) @ c)
+
+    def curvature(self, c: Tensor) -> Tensor:
+        """The positive part of minus the Hessian with respect to the bilinears."""
+        gradients = self.of_bilinears(c[:, None] + _STEP * torch.eye(len(c), len(c) + 1).to(c))[1]
+        hessian = (gradients[:, -1:] - gradients[:, :-1]) / _STEP
+        values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
+        return vectors * values.clamp(min=0) @ vectors.T
+
 
 @dataclass(frozen=True)
 class GaussianLikelihood(Likelihood):
     """−χ²/2 of whitened measurements.
 
     Their mean is Σ_r design[r] c / (norms[r]·c), or design[0] c if there are no `norms`.
-    `beyond_gaussian` gives the `remainder`.
+    `nuisances` holds each one's shift of that mean at 1σ, which the whitening has allowed for.
     """
 
     observed: Tensor
     design: Tensor
     norms: Tensor | None = None
-    beyond_gaussian: Callable[[Tensor], Tensor] | None = None
-
-    def remainder(self, c: Tensor) -> Tensor:
-        return self.beyond_gaussian(c) if self.beyond_gaussian else super().remainder(c)
+    nuisances: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def degrees_of_freedom(self) -> int:
         return len(self.observed) - len(self.tier.parameter_names) + (self.scale is None)
+
+    def curvature(self, c: Tensor) -> Tensor:
+        """Fisher's information."""
+        steps = c[:, None] + _STEP * torch.eye(len(c), len(c) + 1).to(c)
+        residuals = self.residual(steps)
+        jacobian = (residuals[:, :-1] - residuals[:, -1:]) / _STEP
+        return jacobian.T @ jacobian
+
+    def residual(self, c: Tensor) -> Tensor:
+        means = self.design @ c
+        return self.observed[:, None] - (
+            means if self.norms is None else means / (self.norms @ c)[:, None]
+        ).sum(0)
 
     def of_bilinears(self, c: Tensor) -> tuple[Tensor, Tensor]:
         design, observed = self.design.to(c), self.observed.to(c)[:, None]
@@ -119,37 +152,54 @@ class GaussianLikelihood(Likelihood):
 
 @dataclass(frozen=True)
 class UnbinnedLikelihood(Likelihood):
-    """Σ weight · log(design c), less the expected yield `yields`·c.
+    """Σ weight · log(design c), less a term for each run's expected yield Y = yields·c.
 
-    Without a scale, Σ_r counts[r] log(yields[r]·c) is subtracted in place of the yield.
-    Rows of `design` are scaled so that design·c is of order one.
+    A gamma prior of shape k on the luminosity makes that term (count + k) log(1 + Y/k). It is Y
+    for a known luminosity, and count · log Y for an unknown one. Rows of `design` are scaled so
+    that design·c is of order one.
     """
 
     design: Tensor
     weight: Tensor
     yields: Tensor
     counts: Tensor
+    shapes: Tensor
 
-    def _value(self, c: Tensor, log_densities: Tensor) -> Tensor:
-        expected = self.yields.to(c) @ c
-        if self.scale is not None:
-            return log_densities - expected.sum(0)
-        return log_densities - self.counts.to(c) @ expected.log()
+    def _yield_term(self, c: Tensor) -> tuple[Tensor, Tensor]:
+        yields, shapes = self.yields.to(c), self.shapes.to(c)[:, None]
+        expected, factor = yields @ c, self.counts.to(c)[:, None] + shapes
+        value = (factor * torch.log1p(expected / shapes)).sum(0)
+        return value, yields.T @ (factor / (expected + shapes))
 
-    def value(self, c: Tensor) -> Tensor:
-        """Without the gradient, and in chunks that stay in the cache."""
-        columns, total = c.float(), torch.zeros(c.shape[1], dtype=torch.float64)
-        for design, weight in zip(
-            self.design.float().split(64), self.weight.float().split(64), strict=True
+    def value(self, c: Tensor, tolerance: float) -> Tensor:
+        """For many nearby columns, with a random error of about `tolerance`.
+
+        Each log density is expanded about the mean column. Two orders are summed exactly, and the
+        rest over a sample of the events, in which those that vary most are certain to be.
+        """
+        centre, weight = c.double().mean(1), self.weight.float()
+        density = (self.design @ centre).clamp(min=_DENSITY_FLOOR)
+        relative, shift = (self.design / density[:, None]).float(), (c - centre[:, None]).float()
+        cubes = (
+            weight.abs() * ((relative @ (shift @ shift.T)) * relative).mean(1).clamp(min=0) ** 1.5
+        )
+        cubes *= (len(shift) / shift.shape[1]) ** 1.5
+        chance = (cubes * 2 * cubes.sum() / tolerance**2).nan_to_num(1).clamp(max=1)
+        sampled = torch.rand(len(chance)) < chance
+        # Sampled events stand for the others only in the remainder, so undo their first orders.
+        extra = torch.where(sampled, weight / chance, 0)
+        expanded = weight - extra
+        total = self.weight @ density.log() + ((expanded @ relative) @ shift).double()
+        total -= (((relative.T * expanded) @ relative @ shift) * shift).sum(0) / 2
+        floors = (_DENSITY_FLOOR / density[sampled, None]).float()
+        for rows, floor, factor in zip(
+            *(part.split(64) for part in (relative[sampled], floors, extra[sampled])), strict=True
         ):
-            total += weight @ (design @ columns).clamp_(min=_DENSITY_FLOOR).log_()
-        return self._value(c.double(), total)
+            total += factor @ (rows @ shift).add_(1).clamp_(min=floor).log_()
+        return total - self._yield_term(c.double())[0]
 
     def of_bilinears(self, c: Tensor) -> tuple[Tensor, Tensor]:
-        design, weight, yields = self.design.to(c), self.weight.to(c), self.yields.to(c)
+        design, weight = self.design.to(c), self.weight.to(c)
         density = (design @ c).clamp_(min=_DENSITY_FLOOR)
-        value = self._value(c, weight @ density.log())
-        gradient = (design.T * weight) @ density.reciprocal()
-        if self.scale is not None:
-            return value, gradient - yields.sum(0)[:, None]
-        return value, gradient - (yields.T * self.counts.to(c)) @ (1 / (yields @ c))
+        term, slope = self._yield_term(c)
+        return weight @ density.log() - term, (design.T * weight) @ density.reciprocal() - slope

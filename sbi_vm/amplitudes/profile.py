@@ -39,7 +39,7 @@ def prior_fractions(
 
     fit = likelihood.of_bilinears(c_of(theta).T)[0]
     starts = nearby.gather(1, fit[nearby].argmax(1, keepdim=True))
-    curvature = _curvature(likelihood, c_of(theta).mean(0))
+    curvature = likelihood.curvature(c_of(theta).mean(0))
     metric = torch.linalg.inv(theta.T.cov())
     shifts = _STEP * scale * torch.eye(theta.shape[1]).to(theta)
 
@@ -69,11 +69,3 @@ def prior_fractions(
         damping = damping * torch.where(better, 0.5, 4)
     low, middle, high = cost.view(3, -1)
     return (1 - (low + high - 2 * middle) / _RISE).clamp(0, 1)
-
-
-def _curvature(likelihood: Likelihood, c: Tensor) -> Tensor:
-    """The positive part of minus the Hessian with respect to the bilinears."""
-    gradients = likelihood.of_bilinears(c[:, None] + _STEP * torch.eye(len(c), len(c) + 1).to(c))[1]
-    hessian = (gradients[:, -1:] - gradients[:, :-1]) / _STEP
-    values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-    return vectors * values.clamp(min=0) @ vectors.T

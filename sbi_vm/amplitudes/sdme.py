@@ -1,16 +1,20 @@
 """Amplitudes from a table of published SDMEs."""
 
-from typing import Literal, get_args
+from functools import partial
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
 import torch
 
-from sbi_vm.amplitudes.bins import FittedBin, describe, fit_each
-from sbi_vm.amplitudes.exact import exact_posterior, scale_free_prior
+from sbi_vm.amplitudes.bins import describe, fit_each, require_one
+from sbi_vm.amplitudes.exact import scale_free_prior
+from sbi_vm.amplitudes.fitted_bin import FittedBin
 from sbi_vm.amplitudes.likelihoods import GaussianLikelihood
 from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.result import Result
+from sbi_vm.amplitudes.routes import auto_posterior
+from sbi_vm.amplitudes.sdme_hepdata import is_hepdata, read_hepdata_sdmes
 from sbi_vm.amplitudes.settings import PriorName
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.tables import Source, Table, read_table
@@ -43,8 +47,10 @@ def fit_sdme(
     table: Source,
     *,
     covariance: Source | None = None,
+    epsilon: float | None = None,
     prior: PriorName = "hierarchical",
     sign_convention: Literal["paper", "opposite"] = "paper",
+    cross_checks: bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
@@ -52,16 +58,28 @@ def fit_sdme(
 
     Args:
         table: columns `epsilon`, `sdme`, `value`, `stat` and optionally `syst` and kinematics.
-            Each distinct set of kinematics is a bin.
+            Each distinct set of kinematics is a bin. Or a HEPData table, as CSV or YAML.
         covariance: the statistical covariance, in place of `stat`: columns `bin` (from 0), `sdme`,
             and one for each SDME.
+        epsilon: for a table that does not give it.
+        cross_checks: also make the tests, and R with flip amplitudes.
     """
     for value, choices in ((prior, get_args(PriorName)), (sign_convention, ("paper", "opposite"))):
         if value not in choices:
             raise InputError(f"Unknown option '{value}'. {suggestion(value, choices)}")
-    source = read_table(table, ("sdme", "value", "stat", "syst", *_KINEMATICS))
+    known, remarks = ("sdme", "value", "stat", "syst", *_KINEMATICS), list[str]()
+    if isinstance(table, pd.DataFrame) or not is_hepdata(table):
+        source = read_table(table, known)
+    else:
+        frame, remarks = read_hepdata_sdmes(table)
+        source = read_table(frame, known, frame_label=str(table))
+    if epsilon is not None:
+        if "epsilon" in source:
+            raise InputError(f"{source.label} gives 'epsilon' itself. Leave the option out.")
+        source = Table(source.label, source.frame.assign(epsilon=epsilon))
+    source.require("epsilon", "Add it, or give the option 'epsilon'.")
     matrices = None if covariance is None else read_table(covariance, ("bin", "sdme", *SDME_NAMES))
-    for name in ("sdme", "value", "epsilon", *(["stat"] if matrices is None else [])):
+    for name in ("sdme", "value", *(["stat"] if matrices is None else [])):
         source.require(name)
     if not len(source):
         raise InputError(f"{source.label}: the table has no rows. Add one for each SDME.")
@@ -72,7 +90,7 @@ def fit_sdme(
         matrices.require("bin", "Number the bins from 0, in the order of the SDME table.")
     conventions = Conventions(_TIER, False, opposite_sign=sign_convention == "opposite")
 
-    def fit_bin(number: int) -> FittedBin:
+    def load(number: int) -> _Bin:
         rows, epsilon = groups[number].index.to_numpy(), points[number]["epsilon"]
         if not 0 < epsilon <= 1:
             raise source.error("epsilon", rows, "It must lie between 0 and 1.")
@@ -88,12 +106,12 @@ def fit_sdme(
             raise source.error("stat", rows[errors == 0], "Every SDME needs an error above zero.")
         if (impossible := abs(values) > 1 + 5 * errors).any():
             raise source.error("value", rows[impossible], "An SDME lies between −1 and 1.")
-        likelihood = sdme_likelihood(names, values, total, epsilon)
-        posterior = exact_posterior(likelihood, scale_free_prior(likelihood, prior), likelihood)
         measured = pd.DataFrame({"value": values, "error": errors}, names)
-        return FittedBin(number, points[number], posterior, conventions, measured)
+        return _Bin(number, points[number], measured, total)
 
-    fitted, skipped = fit_each([describe(point) for point in points], fit_bin, seed, progress)
+    fit_bin = partial(_fit_bin, prior=prior, conventions=conventions, cross_checks=cross_checks)
+    labels = [describe(point) for point in points]
+    fitted, skipped = fit_each(labels, load, fit_bin, (seed,), "Fitting" if progress else None)
     settings = {
         "table": source.label,
         "covariance": matrices and matrices.label,
@@ -106,7 +124,26 @@ def fit_sdme(
         notes.append(f"These columns were not used: {', '.join(unused)}.")
     if matrices is None:
         notes.append("No covariance was given, so the SDMEs are taken as uncorrelated.")
-    return Result(fitted, skipped, settings, seed, notes)
+    return Result(require_one(fitted, skipped), skipped, settings, seed, notes + remarks)
+
+
+class _Bin(NamedTuple):
+    number: int
+    kinematics: dict[str, float]
+    measured: pd.DataFrame
+    covariance: np.ndarray
+
+
+def _fit_bin(
+    bin_: _Bin, prior: PriorName, conventions: Conventions, cross_checks: bool
+) -> FittedBin:
+    names, values = list(bin_.measured.index), bin_.measured["value"].to_numpy(copy=True)
+    likelihood = sdme_likelihood(names, values, bin_.covariance, bin_.kinematics["epsilon"])
+    posterior = auto_posterior(likelihood, scale_free_prior(likelihood, prior))
+    fitted = FittedBin(
+        bin_.number, bin_.kinematics, posterior, likelihood, conventions, bin_.measured
+    )
+    return fitted.cross_checked(prior) if cross_checks else fitted
 
 
 def _names(table: Table, rows: np.ndarray) -> list[str]:

@@ -1,75 +1,177 @@
 """The contents of `analysis.toml`. Nothing heavy is imported, so that mistakes show at once."""
 
+import math
 import tomllib
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import combinations, pairwise, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from sbi_vm.errors import InputError, suggestion
+from sbi_vm.io.expressions import Expression
 
 __all__ = [
     "Analysis",
+    "Edges",
+    "GeneratedSettings",
     "MesonName",
     "Method",
     "PriorName",
     "RunSettings",
     "TierName",
+    "Variation",
     "load_analysis",
 ]
 
-MesonName = Literal["phi", "rho0", "kstar"]
-Method = Literal["auto", "exact"]
+MesonName = Literal["phi", "rho0", "omega", "kstar"]
+Method = Literal["auto", "exact", "ddpm", "ml"]
 PriorName = Literal["hierarchical", "isotropic", "box"]
 TierName = Literal["unpolarized", "longitudinal", "full"]
+Edges = dict[str, tuple[float, float]]
+
+_MOST_BINS, _MOST_RUNS, _MOST_VARIATIONS = 2000, 100, 200
+_SIGNS = {"+": 1, "-": -1, "0": 0}
+
+
+def _rising(edges: Sequence[float]) -> Sequence[float]:
+    if len(edges) < 2 or not all(low < high for low, high in pairwise(edges)):
+        raise ValueError("must be two or more rising numbers")
+    return edges
+
+
+def _source(source: Any) -> Any:
+    names = source if isinstance(source, list) else [source]
+    if not (
+        hasattr(source, "columns") or (names and all(isinstance(n, str | Path) for n in names))
+    ):
+        raise ValueError("must be a file's name, a pattern such as 'run*.root:tree', or a list")
+    return source
+
+
+def _parsed(text: str) -> str:
+    Expression(text)
+    return text
+
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Polarization = Annotated[float, Field(ge=-1, le=1)]
+_RelativeError = Annotated[float, Field(ge=0, le=0.3)]
+_Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+_Source = Annotated[Any, AfterValidator(_source)]
+_Formula = Annotated[str, AfterValidator(_parsed)]
+_Cuts = Annotated[list[_Formula], BeforeValidator(lambda c: [c] if isinstance(c, str) else c)]
 
 
 class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class RunSettings(_Settings):
-    """`data` and `mc` are paths or DataFrames."""
+class GeneratedSettings(_Settings):
+    """How the MC was generated: `events` physical events within these ranges and cuts."""
 
-    data: Any
-    mc: Any
+    events: _Positive
+    Q2: _Range
+    xB: _Range
+    minus_t: _Range
+    cuts: _Cuts = []
+    density: _Formula = "1"
+    density_mean: _Positive | None = None
+
+
+class RunSettings(_Settings):
+    """`data` and `mc` are paths, patterns, lists of them, or DataFrames."""
+
+    data: _Source
+    mc: _Source
     beam_energy: _Positive
     beam_polarization: _Polarization = 0.0
     luminosity: _Positive | None = None
     target: Literal["unpolarized", "longitudinal", "transverse"] = "unpolarized"
     target_polarization: _Polarization = 0.0
     target_axis: Literal["beam", "photon"] = "beam"
+    spin_azimuth_degrees: float | None = None
+    dilution: Annotated[float, Field(gt=0, le=1)] = 1.0
+    state_luminosity: dict[str, _Positive] = {}
+    luminosity_error: _RelativeError = 0.0
+    beam_polarization_error: _RelativeError = 0.0
+    target_polarization_error: _RelativeError = 0.0
+    dilution_error: _RelativeError = 0.0
+    cuts: _Cuts = []
+    generated: GeneratedSettings | None = None
+
+    @property
+    def states(self) -> dict[tuple[int, int], float]:
+        """`state_luminosity` by helicity and spin."""
+        return {
+            (_SIGNS[key[0]], _SIGNS[key[1:] or "0"]): value
+            for key, value in self.state_luminosity.items()
+        }
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("data", "mc"):
-            source = getattr(self, key)
-            if not (isinstance(source, str | Path) or hasattr(source, "columns")):
-                raise ValueError(f"'{key}' must be the name of one file")
         if self.target != "unpolarized" and not self.target_polarization:
             raise ValueError(f"a {self.target} target needs 'target_polarization'")
         if self.target == "unpolarized" and self.target_polarization:
             raise ValueError(
                 "'target_polarization' needs 'target', set to 'longitudinal' or 'transverse'"
             )
+        if self.luminosity_error and self.luminosity is None:
+            raise ValueError("'luminosity_error' needs 'luminosity'")
+        length, example = (1, "+") if self.target == "unpolarized" else (2, "+-")
+        if any(len(key) != length or set(key) - set(_SIGNS) for key in self.state_luminosity):
+            raise ValueError(
+                f"the keys of 'state_luminosity' must be like \"{example}\": +, - or 0 for the "
+                "helicity, and then for the spin if the target is polarized"
+            )
         return self
+
+
+class Variation(_Settings):
+    """What one systematic variation replaces. `data` and `mc` have an entry for each run."""
+
+    name: str
+    source: str | None = None
+    cuts: _Cuts | None = None
+    data: list[_Source] | None = None
+    mc: list[_Source] | None = None
+    data_weight: _Formula | None = None
+    mc_weight: _Formula | None = None
 
 
 class Analysis(_Settings):
     meson: MesonName
-    run: list[RunSettings] = Field(min_length=1)
-    bins: dict[str, list[float]] = {}
+    run: list[RunSettings] = Field(min_length=1, max_length=_MOST_RUNS)
+    bins: dict[str, Annotated[list[float], AfterValidator(_rising)]] = {}
+    bin: list[dict[str, _Range]] = []
+    variation: list[Variation] = Field([], max_length=_MOST_VARIATIONS)
     columns: dict[str, str] = {}
+    cuts: _Cuts = []
+    mass_window: _Range | None = None
+    data_weight: _Formula | None = None
+    mc_weight: _Formula | None = None
+    lepton: Literal["electron", "muon"] = "electron"
+    branching_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
+    angle_unit: Literal["radians", "degrees"] = "radians"
+    momentum_unit: Literal["GeV", "MeV"] = "GeV"
+    helicity_coding: Literal["-1/+1", "0/1"] = "-1/+1"
+    missing_values: list[float] = []
     phi_convention: Literal["schilling-wolf", "trento"] = "schilling-wolf"
     sign_convention: Literal["paper", "opposite"] = "paper"
     gauge: Literal["principal", "im_U11", "im_T00_flip"] = "principal"
     prior: PriorName = "hierarchical"
     threshold_envelope: bool = False
+    s_wave: bool = False
+    bootstrap: Annotated[int, Field(ge=0, le=10_000)] = 0
     reference_epsilon: Annotated[float, Field(gt=0, lt=1)] | None = None
 
     @property
@@ -77,13 +179,45 @@ class Analysis(_Settings):
         """Whether the luminosities, and so the cross sections, are known."""
         return self.run[0].luminosity is not None
 
+    @property
+    def edges(self) -> list[Edges]:
+        """Each bin's ranges, from either way of giving them."""
+        cells = product(*map(pairwise, self.bins.values()))
+        return self.bin or [dict(zip(self.bins, cell, strict=True)) for cell in cells]
+
+    def varied(self, variation: Variation) -> "Analysis":
+        changes = {key: value for key, value in variation if value is not None}
+        runs = [
+            run.model_copy(
+                update={key: changes[key][i] for key in ("data", "mc") if key in changes}
+            )
+            for i, run in enumerate(self.run)
+        ]
+        shared = {key: value for key, value in changes.items() if key in Analysis.model_fields}
+        return self.model_copy(update={**shared, "run": runs, "variation": []})
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name, edges in self.bins.items():
-            if len(edges) < 2 or not all(low < high for low, high in pairwise(edges)):
-                raise ValueError(f"the edges of bins.{name} must be two or more rising numbers")
         if len({run.luminosity is None for run in self.run}) > 1:
             raise ValueError("give 'luminosity' for every run, or for none")
+        if self.bins and self.bin:
+            raise ValueError("give either [bins] or [[bin]] tables, not both")
+        if max(len(self.bin), math.prod(len(e) - 1 for e in self.bins.values())) > _MOST_BINS:
+            raise ValueError(f"there are over {_MOST_BINS} bins; split the analysis")
+        if len({frozenset(ranges) for ranges in self.bin}) > 1:
+            raise ValueError("every [[bin]] must name the same columns")
+        for (i, one), (j, other) in combinations(enumerate(self.bin), 2):
+            if all(one[n][0] < other[n][1] and other[n][0] < one[n][1] for n in one):
+                raise ValueError(f"bins {i} and {j} overlap; fit them in separate analyses")
+        if self.bootstrap in range(1, 10):
+            raise ValueError("'bootstrap' must be 0, for Hessian errors, or at least 10")
+        if len({variation.name for variation in self.variation}) < len(self.variation):
+            raise ValueError("every [[variation]] needs a name of its own")
+        for variation in self.variation:
+            if any(
+                files and len(files) != len(self.run) for files in (variation.data, variation.mc)
+            ):
+                raise ValueError(f"variation '{variation.name}' must list one file for each run")
         return self
 
 
@@ -107,30 +241,42 @@ def load_analysis(
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(f"{label}: {_explain(first)}") from None
 
-    def located(run: RunSettings) -> RunSettings:
-        paths = {key: value for key, value in run if key in ("data", "mc")}
-        update = {key: folder / path for key, path in paths.items() if isinstance(path, str | Path)}
-        return run.model_copy(update=update)
+    def located(source: Any) -> Any:
+        if isinstance(source, list):
+            return [located(entry) for entry in source]
+        return folder / source if isinstance(source, str | Path) else source
 
-    return analysis.model_copy(update={"run": [located(run) for run in analysis.run]})
+    tables = {
+        key: [t.model_copy(update={"data": located(t.data), "mc": located(t.mc)}) for t in entries]
+        for key, entries in (("run", analysis.run), ("variation", analysis.variation))
+    }
+    return analysis.model_copy(update=tables)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    keys, place = problem["loc"], ""
-    in_run = len(keys) > 1 and keys[0] == "run"
-    if in_run:
-        keys, place = keys[2:], f" in [[run]] number {keys[1] + 1}"
+    keys, place, table = problem["loc"], "", ""
+    if len(keys) > 1 and keys[0] in ("run", "variation", "bin"):
+        table, keys, place = keys[0], keys[2:], f" in [[{keys[0]}]] number {keys[1] + 1}"
     key = ".".join(part for part in keys if isinstance(part, str))
     if problem["type"] == "extra_forbidden":
-        here, there = (RunSettings, Analysis) if in_run else (Analysis, RunSettings)
-        if key in there.model_fields:
-            home = "at the top of the file" if in_run else "in a [[run]] table"
-            return f"key '{key}'{place} belongs {home}."
-        return f"unknown key '{key}'{place}. {suggestion(key, here.model_fields)}"
+        homes: dict[str, type[BaseModel]] = {
+            "": Analysis,
+            "run": RunSettings,
+            "variation": Variation,
+        }
+        here = GeneratedSettings if len(keys) > 1 else homes[table]
+        if table == "run" and key in Analysis.model_fields:
+            return f"key '{key}'{place} belongs at the top of the file."
+        if not table and key in RunSettings.model_fields:
+            return f"key '{key}' belongs in a [[run]] table."
+        return f"unknown key '{key}'{place}. {suggestion(keys[-1], here.model_fields)}"
     if problem["type"] == "missing":
         return f"key '{key}' is missing{place}. Add it."
     if problem["type"] == "value_error":
-        return f"{problem['ctx']['error']}{place}."
-    if key == "run" and not in_run:
-        return "give one or more [[run]] tables, with double brackets."
+        error = problem["ctx"]["error"]
+        return f"key '{key}'{place} {error}." if key else f"{error}{place}."
+    if key in ("run", "variation", "bin") and not table:
+        if problem["type"] == "too_long":
+            return f"there are over {problem['ctx']['max_length']} [[{key}]] tables."
+        return f"give one or more [[{key}]] tables, with double brackets."
     return f"key '{key}'{place} is {problem['input']!r}. {problem['msg']}."

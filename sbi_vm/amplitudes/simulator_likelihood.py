@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.exact import exact_posterior
-from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, whitener
+from sbi_vm.amplitudes.likelihoods import GaussianLikelihood
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators import VectorMesonSimulator
-from sbi_vm.simulators.vector_meson.observables import cross_section_weights
+from sbi_vm.simulators.vector_meson.observables import isotropic_bilinears
+from sbi_vm.simulators.vector_meson.response import whitener
 
 __all__ = ["ExactSimulatorPosterior", "simulator_likelihood"]
 
@@ -19,7 +20,7 @@ __all__ = ["ExactSimulatorPosterior", "simulator_likelihood"]
 def simulator_likelihood(simulator: VectorMesonSimulator, x: Tensor) -> GaussianLikelihood:
     """Gaussian in the sums behind x, with the covariance of a first fit."""
     tier, sums = simulator.tier, simulator.sums(x)
-    isotropic = cross_section_weights(1.0, tier) / 2
+    isotropic = isotropic_bilinears(tier)
     scale = float(sums[:, 0].sum() / (simulator.mean_matrix[:, 0] @ isotropic).sum()) ** 0.5
 
     def with_covariance_at(c: Tensor) -> GaussianLikelihood:

@@ -63,7 +63,9 @@ class DiffusionEstimator(ConditionalDensityEstimator):
         return self.theta_scaler(self.transform.inv(theta))
 
     def scale_x(self, x: Tensor) -> Tensor:
-        """Order one, with long tails made logarithmic."""
+        """Order one, with long tails made logarithmic; unless the embedding net wants raw x."""
+        if getattr(self.embedding, "reads_raw_x", False):
+            return x
         return 3 * torch.asinh(self.x_scaler(x) / 3)
 
     def _encode(self, scaled_x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -58,7 +58,7 @@ def save_estimator(estimator: DiffusionEstimator, folder: str | Path) -> None:
 
 
 def load_estimator(
-    folder: str | Path, prior: Distribution, embedding_net: nn.Module | None
+    folder: str | Path, prior: Distribution | None, embedding_net: nn.Module | None
 ) -> DiffusionEstimator:
     folder = Path(folder)
     try:
@@ -68,7 +68,7 @@ def load_estimator(
         if description["embedding_net"] != type(embedding_net or nn.Identity()).__name__:
             raise ValueError(f"it needs a {description['embedding_net']} as embedding_net")
         input_shape = torch.Size(description["input_shape"])
-        if (prior.batch_shape + prior.event_shape).numel() != input_shape.numel():
+        if prior and (prior.batch_shape + prior.event_shape).numel() != input_shape.numel():
             raise ValueError(f"it needs a prior of {input_shape.numel()} parameters")
         estimator = DiffusionEstimator(
             DDPMConfig(**description["config"]),

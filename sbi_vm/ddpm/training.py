@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.ddpm.soap import SOAP
+from sbi_vm.io.output import load_tensors, save_tensors
 from sbi_vm.seeding import seeded
 
 __all__ = ["History", "Plan", "train"]
@@ -56,6 +58,7 @@ class History:
     training_loss: list[float] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
     epochs: float = 0.0
+    seconds: float = 0.0
 
 
 class _Validation:
@@ -68,7 +71,7 @@ class _Validation:
         self._estimator, self._theta, self._x = estimator, theta, x
         self._mean, self._count = deepcopy(estimator).eval(), 0
         self.best: dict[str, Tensor] | None = None
-        self.checks_since_best, self._best_loss = 0, math.inf
+        self.checks_since_best, self.best_loss = 0, math.inf
 
     @torch.no_grad()
     def accumulate(self) -> None:
@@ -87,10 +90,24 @@ class _Validation:
             losses = [self._mean.validation_loss(self._theta, self._x) for _ in range(repeats)]
         loss, self._count = float(torch.cat(losses).mean()), 0
         self.checks_since_best += 1
-        if loss < self._best_loss:
-            self.best, self._best_loss = deepcopy(self._mean.state_dict()), loss
+        if loss < self.best_loss:
+            self.best, self.best_loss = deepcopy(self._mean.state_dict()), loss
             self.checks_since_best = 0
         return loss
+
+
+def _save(
+    path: Path, estimator: DiffusionEstimator, best: dict[str, Tensor], history: History
+) -> None:
+    tensors = {f"best.{name}": tensor for name, tensor in best.items()}
+    save_tensors(path, estimator.state_dict() | tensors, asdict(history))
+
+
+def _restore(path: Path, estimator: DiffusionEstimator) -> tuple[dict[str, Tensor], History]:
+    tensors, history = load_tensors(path)
+    best = {name: tensors.pop(f"best.{name}") for name in estimator.state_dict()}
+    estimator.load_state_dict(tensors)
+    return best, History(**history)
 
 
 def _batches(count: int, size: int) -> Iterator[Tensor]:
@@ -99,15 +116,26 @@ def _batches(count: int, size: int) -> Iterator[Tensor]:
 
 
 def train(
-    estimator: DiffusionEstimator, theta: Tensor, x: Tensor, plan: Plan, progress: bool
+    estimator: DiffusionEstimator,
+    theta: Tensor,
+    x: Tensor,
+    plan: Plan,
+    progress: bool,
+    checkpoint: Path | None = None,
 ) -> History:
-    """Train in place, and keep the weights with the best validation loss."""
-    start = time.monotonic()
+    """Train in place, and keep the weights with the best validation loss.
+
+    With a `checkpoint` file, training goes on from it, with the optimizer warmed up afresh.
+    """
+    resumed = checkpoint is not None and checkpoint.exists()
+    best, history = _restore(checkpoint, estimator) if checkpoint and resumed else (None, History())
+    start = time.monotonic() - history.seconds
     # A fixed split, so that a second call does not validate on what the first has learned.
     order = torch.randperm(len(theta), generator=torch.Generator().manual_seed(0))
     theta, x = estimator.scale_theta(theta)[order], estimator.scale_x(x)[order]
     held = min(_VALIDATION_ROWS, max(1, int(plan.validation_fraction * len(theta))))
     validation, theta, x = _Validation(estimator, theta[:held], x[:held]), theta[held:], x[held:]
+    validation.best, validation.best_loss = best, min(history.validation_loss, default=math.inf)
     # Small sets need small batches, or each step would be a whole epoch.
     batch_size = min(plan.batch_size, max(len(theta) // 32, min(len(theta), 64)))
     steps_per_epoch = len(theta) // batch_size
@@ -122,13 +150,15 @@ def train(
         if paper
         else SOAP(parameters, plan.learning_rate, decay)
     )
-    history, losses, done = History(), [], 0.0
+    first_step, losses = round(history.epochs * steps_per_epoch), []
+    done = resumed_at = len(history.validation_loss) / _CHECKS
     layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
     bar = tqdm(total=_CHECKS, desc="Training", disable=not progress, bar_format=layout)
+    bar.update(len(history.validation_loss))
     estimator.train()
-    for step, rows in enumerate(_batches(len(theta), batch_size), 1):
+    for step, rows in enumerate(_batches(len(theta), batch_size), first_step + 1):
         if not paper:
-            factor = min(done / _WARM_UP + 0.02, 1 - done)
+            factor = min((done - resumed_at) / _WARM_UP + 0.02, 1 - done)
             optimizer.param_groups[0]["lr"] = plan.learning_rate * factor
         optimizer.zero_grad()
         loss = estimator.scaled_loss(theta[rows], x[rows]).mean()
@@ -142,6 +172,9 @@ def train(
             history.training_loss.append(float(torch.stack(losses).mean()))
             history.validation_loss.append(validation.check())
             history.epochs, losses = step / steps_per_epoch, []
+            history.seconds = time.monotonic() - start
+            if checkpoint and validation.best:
+                _save(checkpoint, estimator, validation.best, history)
             bar.set_postfix(validation_loss=f"{history.validation_loss[-1]:.4f}", refresh=False)
             bar.update()
             patience = plan.patience(history.epochs / len(history.validation_loss))

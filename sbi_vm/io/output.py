@@ -6,10 +6,16 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from sbi_vm.errors import InputError
 
-__all__ = ["FORMAT_VERSION", "provenance", "staged"]
+__all__ = ["FORMAT_VERSION", "load_tensors", "provenance", "save_tensors", "staged", "write_csv"]
 
 FORMAT_VERSION = 1
 
@@ -34,3 +40,31 @@ def staged(folder: str | Path) -> Iterator[Path]:
         raise InputError(
             f"{folder}: cannot write there ({error.strerror or error}). Choose another folder."
         ) from error
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"]).map(inert)
+    table = table.assign(**{str(name): text[name] for name in text}).rename(columns=inert)
+    table.to_csv(path, index=False, float_format="%.7g")
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: object = None) -> None:
+    """A safetensors file that is either whole or absent, with any JSON as its `metadata`."""
+    with staged(path.parent) as scratch:
+        compact = {
+            name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()
+        }
+        save_file(compact, scratch / path.name, {"json": json.dumps(metadata)})
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    """What `save_tensors` wrote."""
+    with safe_open(path, "pt") as file:
+        metadata = json.loads(file.metadata()["json"])
+    return load_file(path), metadata

@@ -34,6 +34,7 @@ class Section:
     figure: "Figure | None" = None
     table: pd.DataFrame | None = None
     folded: bool = False
+    notes: Sequence[str] = ()
 
 
 def _png(figure: "Figure") -> str:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import islice
@@ -10,15 +10,19 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from pyarrow.parquet import ParquetFile
 
 from sbi_vm.errors import InputError
+from sbi_vm.io.lund import read_lund
+from sbi_vm.io.root import read_root, split_tree
 
-__all__ = ["Source", "Table", "read_table"]
+__all__ = ["Source", "Table", "read_chunks", "read_table"]
 
 Source = str | Path | pd.DataFrame
 
 _SEPARATORS = (",", ";", "\t", "|", r"\s+")
 _HEADER_SEARCH_LINES = 200
+_CHUNK_ROWS = 2**19
 # A spreadsheet's error values start with # too, and are data.
 _COMMENT_LINE = re.compile(r"\n *#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?).*")
 
@@ -40,7 +44,9 @@ class Table:
         self, name: str, remedy: str = "Add it, or rename the column that holds it."
     ) -> None:
         if name not in self:
-            found = ", ".join(map(str, self.frame.columns[:30]))
+            found = ", ".join(
+                map(str, [*self.frame.columns, *self.frame.attrs.get("skipped", [])][:30])
+            )
             raise InputError(f"{self.label}: column '{name}' is missing (found: {found}). {remedy}")
 
     def numbers(self, name: str) -> np.ndarray:
@@ -82,46 +88,92 @@ def read_table(
     renames: Mapping[str, str] | None = None,
     frame_label: str = "the DataFrame",
 ) -> Table:
-    """Read CSV, Parquet or a DataFrame.
+    """All of `read_chunks` at once."""
+    chunks = list(read_chunks(source, known, renames, frame_label))
+    return Table(chunks[0].label, pd.concat(chunk.frame for chunk in chunks))
+
+
+def read_chunks(
+    source: Source,
+    known: Collection[str],
+    renames: Mapping[str, str] | None = None,
+    frame_label: str = "the DataFrame",
+    particles: Mapping[str, Collection[int]] | None = None,
+    known_only: bool = False,
+) -> Iterator[Table]:
+    """Read CSV, Parquet, ROOT (`file.root:tree`), LUND or a DataFrame, in one or more parts.
 
     Args:
         known: column names to recognize, whatever their letter case and surrounding spaces.
         renames: the user's own column names, mapped to known ones.
+        particles: for LUND, the PDG numbers behind each prefix of the momentum columns.
+        known_only: skip other columns where the format allows it.
     """
     spellings = {name.lower(): name for name in known}
     spellings |= {theirs.strip().lower(): ours for theirs, ours in (renames or {}).items()}
     if isinstance(source, pd.DataFrame):
-        label, frame = frame_label, source
+        label, frames = frame_label, iter([source])
     else:
-        label, frame = str(source), _read_file(Path(source), spellings)
-    names = [str(name).strip() for name in frame.columns]
-    # An exact name wins over one that differs in case, so that 'W' and 'w' can both be there.
-    ours = [spellings.get(name.lower(), name) for name in names]
-    ours = [
-        old if new in names and old.lower() == new.lower() else new
-        for old, new in zip(names, ours, strict=True)
-    ]
-    for name in known:
-        if ours.count(name) > 1:
-            raise InputError(f"{label}: more than one column stands for '{name}'. Keep only one.")
-    frame = frame.set_axis(ours, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
-    return Table(label, frame)
+
+        def wanted(name: str) -> bool:
+            return not known_only or name.strip().lower() in spellings
+
+        label, frames = str(source), _read_file(Path(source), spellings, wanted, particles or {})
+    first_row = 1
+    for frame in frames:
+        names = [str(name).strip() for name in frame.columns]
+        # An exact name wins over one that differs in case, so that 'W' and 'w' can both be there.
+        ours = [spellings.get(name.lower(), name) for name in names]
+        ours = [
+            old if (new in names or old in known) and old.lower() == new.lower() else new
+            for old, new in zip(names, ours, strict=True)
+        ]
+        for name in known:
+            if ours.count(name) > 1:
+                raise InputError(
+                    f"{label}: more than one column stands for '{name}'. Keep only one."
+                )
+        rows = pd.RangeIndex(first_row, first_row + len(frame))
+        yield Table(label, frame.set_axis(ours, axis=1).set_axis(rows))
+        first_row += len(frame)
 
 
-def _read_file(path: Path, spellings: Collection[str]) -> pd.DataFrame:
+def _read_file(
+    path: Path,
+    spellings: Collection[str],
+    wanted: Callable[[str], bool],
+    particles: Mapping[str, Collection[int]],
+) -> Iterator[pd.DataFrame]:
+    file, tree = split_tree(path)
     try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            return pd.read_parquet(path)
-        return _read_csv(path, spellings)
+        if file.suffix.lower() in (".parquet", ".pq"):
+            yield from _read_parquet(file, wanted)
+        elif file.suffix.lower() == ".root":
+            yield from read_root(file, tree, wanted, _CHUNK_ROWS)
+        elif file.suffix.lower() == ".lund":
+            yield read_lund(file, particles)
+        else:
+            yield _read_csv(file, spellings)
     except InputError:
         raise
     except FileNotFoundError as error:
-        raise InputError(f"{path}: no such file. Check the path.") from error
+        raise InputError(f"{file}: no such file. Check the path.") from error
     except (OSError, ValueError, pd.errors.ParserWarning) as error:
         raise InputError(
-            f"{path}: cannot be read as a table ({str(error).strip()}). Save it as Parquet, or as "
-            "CSV with the same number of fields in every row."
+            f"{file}: cannot be read as a table ({str(error).strip()}). Save it as ROOT or "
+            "Parquet, or as CSV with the same number of fields in every row."
         ) from error
+
+
+def _read_parquet(path: Path, wanted: Callable[[str], bool]) -> Iterator[pd.DataFrame]:
+    with ParquetFile(path) as file:
+        names = file.schema_arrow.names
+        if not file.metadata.num_rows:
+            yield pd.DataFrame(columns=names, dtype=float)
+        for batch in file.iter_batches(_CHUNK_ROWS, columns=list(filter(wanted, names))):
+            frame = batch.to_pandas(ignore_metadata=True)
+            frame.attrs["skipped"] = [name for name in names if not wanted(name)]
+            yield frame
 
 
 def _read_csv(path: Path, spellings: Collection[str]) -> pd.DataFrame:
@@ -136,7 +188,8 @@ def _read_csv(path: Path, spellings: Collection[str]) -> pd.DataFrame:
         if not scores or max(scores)[0] == 0:
             raise InputError(
                 f"{path}: no header line with a known column name was found. The file must be "
-                f"Parquet or UTF-8 text, with columns such as {', '.join(islice(spellings, 4))}."
+                "ROOT, Parquet, LUND (named *.lund) or UTF-8 text with columns such as "
+                f"{', '.join(islice(spellings, 4))}."
             )
         header_line, separator, names = splits[scores.index(max(scores))]
         file.seek(0)

@@ -55,7 +55,7 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
     if (shown["upper_limit"].notna() & shown["quantity"].str.startswith("abs_")).any():
         keys["95% upper limit"] = {"marker": "v", "color": "0.3"}
     if "measured" in shown and shown["measured"].notna().any():
-        keys["input"] = {"marker": "s", "color": "k", "ms": 3}
+        keys["free SDMEs"] = {"marker": "s", "color": "k", "ms": 3}
     handles = [Line2D([], [], ls="", label=key, **style) for key, style in keys.items()]
     figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
     return figure

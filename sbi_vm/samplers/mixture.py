@@ -11,10 +11,15 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-__all__ = ["Mixture", "Phases"]
+__all__ = ["Mixture", "Phases", "per_label"]
 
 _MAX_COMPONENTS = 8
 _MIN_MEMBERS = 8
+
+
+def per_label(values: Tensor, labels: Tensor) -> Tensor:
+    """Column n of `values[labels[n]]`."""
+    return values.gather(0, labels.expand(1, *values.shape[1:]))[0]
 
 
 class Phases:
@@ -95,6 +100,12 @@ class Mixture:
         log_scale = self.whiteners.diagonal(dim1=1, dim2=2).log().sum(1)
         log_circumference = (self.axes[0] @ aligned).clamp(min=1e-30).log().sum(1)
         return (self.log_weights + log_scale)[:, None] - distance / 2 - log_circumference
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draws, and whether each lies on the half of its slice that `log_terms` describes."""
+        labels = torch.multinomial(self.log_weights.exp(), count, replacement=True)
+        every = self.means[..., None] + self.factors @ torch.randn(self.means.shape[1], count)
+        return per_label(every, labels), (per_label(self.axes[0] @ every, labels) > 0).all(0)
 
     def refit(self, z: Tensor, weights: Tensor, iterations: int = 1) -> "Mixture":
         mixture = self

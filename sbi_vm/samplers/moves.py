@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sbi_vm.samplers.mixture import Mixture
+from sbi_vm.samplers.mixture import Mixture, per_label
 from sbi_vm.samplers.target import Target
 
 __all__ = ["Particles", "hamiltonian_move", "independent_move", "jump_move"]
@@ -56,14 +56,9 @@ def _draw_labels(log_probabilities: Tensor) -> Tensor:
     return torch.multinomial(log_probabilities.softmax(0).T, 1)[:, 0]
 
 
-def _per_label(values: Tensor, labels: Tensor) -> Tensor:
-    """Column n of `values[labels[n]]`."""
-    return values.gather(0, labels.expand(1, *values.shape[1:]))[0]
-
-
 def _on_slice(mixture: Mixture, z: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each point on its component's slice, and the rotation that takes it back."""
-    aligned, cos, sin = (_per_label(part, labels) for part in mixture.phases.align(z, mixture.axes))
+    aligned, cos, sin = (per_label(part, labels) for part in mixture.phases.align(z, mixture.axes))
     return aligned, mixture.phases.spread(cos), mixture.phases.spread(sin)
 
 
@@ -80,10 +75,8 @@ def independent_move(
     """A fresh draw from the mixture. This is what carries particles between modes."""
     log_terms = mixture.log_terms(particles.z)
     _, cos, sin = _on_slice(mixture, particles.z, _draw_labels(log_terms))
-    labels = torch.multinomial(mixture.log_weights.exp(), len(particles), replacement=True)
-    draws = mixture.means[..., None] + mixture.factors @ torch.randn_like(particles.z)
-    facing = (_per_label(mixture.axes[0] @ draws, labels) > 0).all(0)
-    z = mixture.phases.rotate(_per_label(draws, labels), cos, sin)
+    draws, facing = mixture.sample(len(particles))
+    z = mixture.phases.rotate(draws, cos, sin)
     proposed = Particles.at(target, z, particles.step)
     hastings = log_terms.logsumexp(0) - mixture.log_terms(z).logsumexp(0)
     return particles.accept(proposed, particles.log_ratio(proposed, beta) + hastings + facing.log())

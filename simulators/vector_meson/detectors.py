@@ -1,6 +1,7 @@
-"""A toy detector at the level of the angles."""
+"""Toy detectors at the level of the angles."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +10,43 @@ from torch import Tensor
 from sbi_vm.simulators.vector_meson.kinematics import wrap_angle
 from sbi_vm.simulators.vector_meson.runs import Columns
 
-__all__ = ["ToyDetector"]
+__all__ = ["Detector", "FieldDetector", "SectorDetector", "ToyDetector", "distance_to_gap"]
+
+
+class Detector(ABC):
+    """An acceptance, and Gaussian resolution in the three angles."""
+
+    cos_theta_resolution: float
+    azimuth_resolution: float
+
+    @abstractmethod
+    def acceptance(self, columns: Columns, beam_energy: float) -> Tensor:
+        """The probability that each generated event is reconstructed."""
+
+    def reconstruct(self, columns: Columns, noise: Tensor | None = None) -> dict[str, Tensor]:
+        """Smear the three angles, and keep the generated ones as `…_true`.
+
+        `noise` holds three rows of standard normal numbers, and is drawn if absent.
+        """
+        if noise is None:
+            noise = torch.randn(3, len(columns["cos_theta"]))
+        cos = columns["cos_theta"] + self.cos_theta_resolution * noise[0]
+        smeared = {
+            "cos_theta": 2 * cos.clamp(-1, 1) - cos,
+            "phi_decay": wrap_angle(columns["phi_decay"] + self.azimuth_resolution * noise[1]),
+            "phi_prod": wrap_angle(columns["phi_prod"] + self.azimuth_resolution * noise[2]),
+        }
+        return {**columns, **smeared, **{f"{name}_true": columns[name] for name in smeared}}
+
+
+def distance_to_gap(azimuth: Tensor, sectors: int) -> Tensor:
+    """The angle to the nearest boundary between sectors, of which one is centred on zero."""
+    return wrap_angle(sectors * azimuth + math.pi).abs() / sectors
 
 
 @dataclass(frozen=True)
-class ToyDetector:
-    """Acceptance and Gaussian resolution. The defaults are the CLAS12-like detector.
+class ToyDetector(Detector):
+    """The defaults are the CLAS12-like detector.
 
     η = e(E) (1 − polar_loss cos²θ − polar_tilt cosθ) (1 − gap_depth G(φ)) (1 + modulation cosΦ),
     where e rises with the beam energy and G is a Gaussian dip at each boundary between sectors.
@@ -31,9 +63,7 @@ class ToyDetector:
     azimuth_resolution: float = math.radians(5)
 
     def acceptance(self, columns: Columns, beam_energy: float) -> Tensor:
-        """The probability that each generated event is reconstructed."""
-        cos = columns["cos_theta"]
-        to_gap = wrap_angle(self.sectors * columns["phi_decay"] + math.pi) / self.sectors
+        cos, to_gap = columns["cos_theta"], distance_to_gap(columns["phi_decay"], self.sectors)
         return (
             self.efficiency
             * math.tanh(beam_energy / 7)
@@ -42,17 +72,40 @@ class ToyDetector:
             * (1 + self.modulation * columns["phi_prod"].cos())
         ).clamp(0, 1)
 
-    def reconstruct(self, columns: Columns, noise: Tensor | None = None) -> dict[str, Tensor]:
-        """Smear the three angles, and keep the generated ones as `…_true`.
 
-        `noise` holds three rows of standard normal numbers, and is drawn if absent.
-        """
-        if noise is None:
-            noise = torch.randn(3, len(columns["cos_theta"]))
-        cos = columns["cos_theta"] + self.cos_theta_resolution * noise[0]
-        smeared = {
-            "cos_theta": 2 * cos.clamp(-1, 1) - cos,
-            "phi_decay": wrap_angle(columns["phi_decay"] + self.azimuth_resolution * noise[1]),
-            "phi_prod": wrap_angle(columns["phi_prod"] + self.azimuth_resolution * noise[2]),
-        }
-        return {**columns, **smeared, **{f"{name}_true": columns[name] for name in smeared}}
+@dataclass(frozen=True)
+class FieldDetector(Detector):
+    """A smooth field: the logistic of a sum of plane waves in (θ, φ, Φ).
+
+    Each wave is (amplitude, phase, order in θ, order in φ, order in Φ).
+    """
+
+    waves: tuple[tuple[float, ...], ...]
+    cos_theta_resolution: float
+    azimuth_resolution: float
+
+    def acceptance(self, columns: Columns, beam_energy: float) -> Tensor:
+        angles = [columns["cos_theta"].acos(), columns["phi_decay"], columns["phi_prod"]]
+        waves = angles[0].new_tensor(self.waves)
+        return (waves[:, 0] @ (waves[:, 1:2] + waves[:, 2:] @ torch.stack(angles)).cos()).sigmoid()
+
+
+@dataclass(frozen=True)
+class SectorDetector(Detector):
+    """Hard edges: dead gaps in φ, a range of cosθ, and a hole around Φ = 0.
+
+    `dead_fraction` is the share of φ in the gaps, and `hole` the half-width of the hole.
+    """
+
+    sectors: int
+    dead_fraction: float
+    cos_theta_range: tuple[float, float]
+    hole: float
+    cos_theta_resolution: float
+    azimuth_resolution: float
+
+    def acceptance(self, columns: Columns, beam_energy: float) -> Tensor:
+        cos, (low, high) = columns["cos_theta"], self.cos_theta_range
+        to_gap = distance_to_gap(columns["phi_decay"], self.sectors)
+        live = (to_gap > self.dead_fraction * math.pi / self.sectors) & (low < cos) & (cos < high)
+        return 0.8 * (live & (columns["phi_prod"].abs() > self.hole)).to(cos)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
-from sbi_vm.simulators.vector_meson.detectors import ToyDetector
+from sbi_vm.simulators.vector_meson.detectors import Detector, ToyDetector
 from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
 from sbi_vm.simulators.vector_meson.kinematics import epsilon
 from sbi_vm.simulators.vector_meson.observables import cross_sections
 from sbi_vm.simulators.vector_meson.runs import Columns, Run, tier_of
 
-__all__ = ["EventGenerator", "select"]
+__all__ = ["EventGenerator", "chunk_sizes", "concatenate", "select"]
 
 _CHUNK = 2**16
 
@@ -22,11 +22,11 @@ def select(columns: Columns, rows: Tensor) -> dict[str, Tensor]:
     return {name: values[rows] for name, values in columns.items()}
 
 
-def _concatenate(chunks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+def concatenate(chunks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
-def _chunk_sizes(total: int) -> list[int]:
+def chunk_sizes(total: int) -> list[int]:
     return [_CHUNK] * (total // _CHUNK) + [total % _CHUNK]
 
 
@@ -35,7 +35,7 @@ class EventGenerator:
     """Events of one run, flat in Q², x_B and t over a cell in which the amplitudes are constant."""
 
     run: Run
-    detector: ToyDetector = field(default_factory=ToyDetector)
+    detector: Detector = field(default_factory=ToyDetector)
     Q2: tuple[float, float] = (2.0, 2.4)
     xB: tuple[float, float] = (0.28, 0.32)
     t: tuple[float, float] = (-0.9, -0.6)
@@ -65,7 +65,7 @@ class EventGenerator:
 
     def monte_carlo(self, num_generated: int) -> dict[str, Tensor]:
         """The accepted part of a flat sample, with its `weight` and `…_true` columns."""
-        accepted = _concatenate([self._accepted(size) for size in _chunk_sizes(num_generated)])
+        accepted = concatenate([self._accepted(size) for size in chunk_sizes(num_generated)])
         weight = torch.full_like(accepted["cos_theta"], 4 * math.pi / num_generated)
         return {**self.detector.reconstruct(accepted), "weight": weight}
 
@@ -88,7 +88,7 @@ class EventGenerator:
         ceiling = 3 / (4 * math.pi) * 2 * polarized * float(sigma_T + sigma_L)
         trials = int(torch.poisson(torch.tensor(4 * math.pi * ceiling * luminosity).double()))
         chunks = []
-        for size in _chunk_sizes(trials):
+        for size in chunk_sizes(trials):
             columns = self._accepted(size)
             count = len(columns["cos_theta"])
             columns["helicity"] = torch.randint(2, (count,)) * 2.0 - 1
@@ -96,5 +96,5 @@ class EventGenerator:
                 columns["target_spin"] = torch.randint(2, (count,)) * 2.0 - 1
             W = c @ basis(self.run.events(columns), tier)
             chunks.append(select(columns, (ceiling * torch.rand(count) < W).nonzero()[:, 0]))
-        seen = self.detector.reconstruct(_concatenate(chunks))
+        seen = self.detector.reconstruct(concatenate(chunks))
         return {name: values for name, values in seen.items() if not name.endswith("_true")}

@@ -20,6 +20,7 @@ __all__ = [
     "gauge_zeros",
     "log_orbit_volume",
     "phase_groups",
+    "reflections",
     "rotate_recoil",
     "to_phase_basis",
 ]
@@ -53,6 +54,21 @@ def rotate_recoil(amplitudes: Tensor, angle: Tensor) -> Tensor:
     kept, flipped = amplitudes.chunk(2, -1)
     cos, sin = angle.cos()[..., None], angle.sin()[..., None]
     return torch.cat([cos * kept - sin * flipped, sin * kept + cos * flipped], -1)
+
+
+def reflections(tier: Tier) -> Tensor:
+    """A group of signs for the components, one row each, with the identity first.
+
+    They conjugate T, conjugate U and negate U. Only polarization tells their images apart, no
+    prior does, and they keep the default gauge.
+    """
+    imaginary = torch.arange(2 * tier.num_amplitudes) % 2 == 1
+    unnatural = torch.tensor(["_U" in name for name in tier.component_names])
+    generators = [imaginary & ~unnatural, imaginary & unnatural, unnatural]
+    signs = torch.ones(1, len(imaginary))
+    for negated in generators[: 2 if tier.name == "unpolarized" else 3]:
+        signs = torch.cat([signs, torch.where(negated, -signs, signs)])
+    return signs
 
 
 def _make_first_positive(group: Tensor) -> Tensor:

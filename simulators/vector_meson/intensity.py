@@ -7,7 +7,8 @@ half of the 6 × 9 × 4 products, which leaves 28, 54 and 108 for the three tier
 """
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -27,7 +28,15 @@ __all__ = [
     "bilinears_by_column",
     "intensity",
     "pull_back",
+    "row_chunks",
 ]
+
+_CHUNK = 4096
+
+
+def row_chunks(count: int) -> Iterator[slice]:
+    """At least one slice, each of rows whose basis functions stay in the cache."""
+    return (slice(start, start + _CHUNK) for start in range(0, max(count, 1), _CHUNK))
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,15 @@ class Events:
 
     def __getitem__(self, rows: slice | Tensor) -> "Events":
         return Events(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def __add__(self, other: "Events") -> "Events":
+        return Events(*map(torch.cat, zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def in_states(self, helicity: Tensor, spin: Tensor) -> "Events":
+        return replace(self, P_b=helicity * self.P_b, S_L=spin * self.S_L, S_T=spin * self.S_T)
+
+    def chunks(self) -> Iterator["Events"]:
+        return (self[rows] for rows in row_chunks(len(self)))
 
 
 class Term(NamedTuple):
@@ -103,14 +121,14 @@ _TARGET: _UpperTriangles = {
 def _decay_functions(events: Events) -> dict[str, Tensor]:
     cos, phi = events.cos_theta, events.phi_decay
     sin_squared = (1 - cos**2).clamp(min=0)
-    sin_double = 2 * cos * sin_squared.sqrt()
+    sin_double, along, across = 2 * cos * sin_squared.sqrt(), phi.cos(), phi.sin()
     return {
         "1": torch.ones_like(cos),
-        "P2": 1.5 * cos**2 - 0.5,
-        "cos": sin_double * phi.cos(),
-        "sin": sin_double * phi.sin(),
-        "cos2": sin_squared * (2 * phi).cos(),
-        "sin2": sin_squared * (2 * phi).sin(),
+        "P2": 1 - 1.5 * sin_squared,
+        "cos": sin_double * along,
+        "sin": sin_double * across,
+        "cos2": sin_squared * (along**2 - across**2),
+        "sin2": 2 * sin_squared * along * across,
     }
 
 
@@ -122,8 +140,8 @@ def _photon_functions(events: Events) -> dict[str, Tensor]:
     return {
         "0": torch.ones_like(epsilon),
         "4": epsilon,
-        "1": -epsilon * (2 * phi).cos(),
-        "2": -epsilon * (2 * phi).sin(),
+        "1": epsilon * (sin**2 - cos**2),
+        "2": -2 * epsilon * cos * sin,
         "5": interference * cos,
         "6": interference * sin,
         "3": events.P_b * torch.sqrt(1 - epsilon**2),
@@ -159,13 +177,26 @@ _FORMS = _hermitian_forms()
 TERMS = tuple(_FORMS)
 
 
+@cache
+def _factor_indices(tier: Tier) -> tuple[Tensor, Tensor]:
+    """For each term, its place among the products target × photon, and among the decays."""
+    terms, targets, photons = TERMS[: tier.num_bilinears], list(_TARGET), list(_PHOTON)
+    with torch.inference_mode(False):
+        production = [
+            targets.index(t.target) * len(photons) + photons.index(t.photon) for t in terms
+        ]
+        return torch.tensor(production), torch.tensor([list(_DECAY).index(t.decay) for t in terms])
+
+
 def basis(events: Events, tier: Tier) -> Tensor:
     """The functions g, along a new first axis."""
-    decay, photon = _decay_functions(events), _photon_functions(events)
-    target = {name: value / (4 * math.pi) for name, value in _target_functions(events).items()}
-    terms = TERMS[: tier.num_bilinears]
-    production = {pair: target[pair[0]] * photon[pair[1]] for pair in {t[:2] for t in terms}}
-    return torch.stack([production[term[:2]] * decay[term.decay] for term in terms])
+    decay = torch.stack(list(_decay_functions(events).values())) / (4 * math.pi)
+    production = torch.stack(list(_photon_functions(events).values()))
+    if tier.name != "unpolarized":
+        target = torch.stack(list(_target_functions(events).values())[: 4 if tier.has_flip else 2])
+        production = (target[:, None] * production).flatten(0, 1)
+    first, second = (indices.to(decay.device) for indices in _factor_indices(tier))
+    return production.index_select(0, first) * decay.index_select(0, second)
 
 
 @cache

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from particle import Particle
@@ -9,39 +11,64 @@ from scipy.constants import fine_structure
 from torch import Tensor
 
 __all__ = [
+    "LEPTONS",
     "MESONS",
     "PROTON_MASS",
     "Meson",
     "epsilon",
+    "hadronic_mass",
+    "mass_of",
     "photon_flux",
+    "production_frame",
     "sin_photon_angle",
     "spin_components",
     "t_min",
     "wrap_angle",
 ]
 
+Energy = float | Tensor
 
-def _mass(pdg_id: int) -> float:
+
+def mass_of(pdg_id: int) -> float:
     mass_in_mev = Particle.from_pdgid(pdg_id).mass
     assert mass_in_mev is not None
     return mass_in_mev / 1000
 
 
-PROTON_MASS = _mass(2212)
+PROTON_MASS = mass_of(2212)
+LEPTONS = {"electron": 11, "muon": 13}
 
 
 @dataclass(frozen=True)
 class Meson:
-    """A channel γ* p → V B. The angular distribution has the same form in all of them."""
+    """A channel γ* p → V B. The angular distribution has the same form in all of them.
 
-    mass: float
-    recoil_mass: float
+    Attributes:
+        final_state: PDG numbers of the recoil (`proton`) and the daughters, by column prefix.
+    """
+
+    pdg_id: int
+    branching_ratio: float
+    final_state: dict[str, int]
+
+    @property
+    def mass(self) -> float:
+        return mass_of(self.pdg_id)
+
+    @property
+    def width(self) -> float:
+        return (Particle.from_pdgid(self.pdg_id).width or 0) / 1000
+
+    @cached_property
+    def masses(self) -> dict[str, float]:
+        return {name: mass_of(pdg_id) for name, pdg_id in self.final_state.items()}
 
 
 MESONS = {
-    "phi": Meson(_mass(333), PROTON_MASS),
-    "rho0": Meson(_mass(113), PROTON_MASS),
-    "kstar": Meson(_mass(313), _mass(3222)),  # K*⁰ Σ⁺, with K*⁰ → K⁺π⁻
+    "phi": Meson(333, 0.491, {"proton": 2212, "plus": 321, "minus": -321}),
+    "rho0": Meson(113, 1.0, {"proton": 2212, "plus": 211, "minus": -211}),
+    "omega": Meson(223, 0.892, {"proton": 2212, "plus": 211, "minus": -211, "zero": 111}),
+    "kstar": Meson(313, 2 / 3, {"proton": 3222, "plus": 321, "minus": -211}),  # K*⁰ Σ⁺
 }
 
 
@@ -50,25 +77,26 @@ def wrap_angle(angle: Tensor) -> Tensor:
     return torch.remainder(angle + math.pi, 2 * math.pi) - math.pi
 
 
-def _y_and_gamma2(Q2: Tensor, xB: Tensor, beam_energy: float) -> tuple[Tensor, Tensor]:
+def _y_and_gamma2(Q2: Tensor, xB: Tensor, beam_energy: Energy) -> tuple[Tensor, Tensor]:
     return Q2 / (2 * PROTON_MASS * xB * beam_energy), (2 * PROTON_MASS * xB) ** 2 / Q2
 
 
-def epsilon(Q2: Tensor, xB: Tensor, beam_energy: float) -> Tensor:
-    """Ratio of longitudinal to transverse photon flux; negative beyond the beam's reach."""
+def epsilon(Q2: Tensor, xB: Tensor, beam_energy: Energy, lepton_mass: float = 0.0) -> Tensor:
+    """The photon's linear polarization; negative beyond the beam's reach."""
     y, gamma2 = _y_and_gamma2(Q2, xB, beam_energy)
-    recoil = gamma2 * y**2 / 4
-    return (1 - y - recoil) / (1 - y + y**2 / 2 + recoil)
+    unpolarized = y**2 * (1 + gamma2) / 2
+    polarized = 1 - y - gamma2 * y**2 / 4 - 2 * unpolarized * lepton_mass**2 / Q2
+    return polarized / (polarized + unpolarized)
 
 
-def photon_flux(Q2: Tensor, xB: Tensor, beam_energy: float) -> Tensor:
-    """Γ in dσ/(dx_B dQ² dt) = Γ (dσ_T/dt + ε dσ_L/dt), in GeV⁻²."""
+def photon_flux(Q2: Tensor, xB: Tensor, beam_energy: Energy) -> Tensor:
+    """Hand's flux: Γ in dσ/(dx_B dQ² dt) = Γ (dσ_T/dt + ε dσ_L/dt), in GeV⁻²."""
     y, _ = _y_and_gamma2(Q2, xB, beam_energy)
     lepton_part = y**2 / (1 - epsilon(Q2, xB, beam_energy))
     return fine_structure / (2 * math.pi) * lepton_part * (1 - xB) / (xB * Q2)
 
 
-def sin_photon_angle(Q2: Tensor, xB: Tensor, beam_energy: float) -> Tensor:
+def sin_photon_angle(Q2: Tensor, xB: Tensor, beam_energy: Energy) -> Tensor:
     """Sine of the lab angle between the virtual photon and the beam."""
     y, gamma2 = _y_and_gamma2(Q2, xB, beam_energy)
     return torch.sqrt(gamma2 * (1 - y - gamma2 * y**2 / 4) / (1 + gamma2))
@@ -83,12 +111,46 @@ def spin_components(transverse: bool, sin_angle: Tensor, phi_spin: Tensor) -> tu
     return -sin_angle * phi_spin.cos() / norm, cos_angle / norm
 
 
-def t_min(Q2: Tensor, xB: Tensor, meson: Meson) -> Tensor:
+def hadronic_mass(Q2: Tensor, xB: Tensor) -> Tensor:
+    """W, the mass of the γ*p system."""
+    return torch.sqrt(PROTON_MASS**2 + Q2 * (1 - xB) / xB)
+
+
+class ProductionFrame(NamedTuple):
+    """The photon and the meson in the γ*p centre of mass. NaN below threshold."""
+
+    photon_energy: Tensor
+    photon_momentum: Tensor
+    meson_energy: Tensor
+    meson_momentum: Tensor
+
+    @property
+    def t_min(self) -> Tensor:
+        energy = self.photon_energy - self.meson_energy
+        return energy**2 - (self.photon_momentum - self.meson_momentum) ** 2
+
+    def cos_angle(self, t: Tensor) -> Tensor:
+        """Of the meson to the photon; beyond ±1 for a t that cannot be reached."""
+        return 1 - (self.t_min - t) / (2 * self.photon_momentum * self.meson_momentum)
+
+
+def production_frame(
+    Q2: Tensor, xB: Tensor, meson: Meson, mass: Tensor | None = None
+) -> ProductionFrame:
+    """`mass` is each event's meson mass, or else the nominal one."""
+    m, recoil = meson.mass if mass is None else mass, meson.masses["proton"]
+    W = hadronic_mass(Q2, xB)
+    W = torch.where(m + recoil <= W, W, torch.nan)
+    photon_energy = (W**2 - Q2 - PROTON_MASS**2) / (2 * W)
+    meson_energy = (W**2 + m**2 - recoil**2) / (2 * W)
+    return ProductionFrame(
+        photon_energy,
+        torch.sqrt(photon_energy**2 + Q2),
+        meson_energy,
+        torch.sqrt(meson_energy**2 - m**2),
+    )
+
+
+def t_min(Q2: Tensor, xB: Tensor, meson: Meson, mass: Tensor | None = None) -> Tensor:
     """The (negative) t of forward production, so that t′ = t_min − t. NaN below threshold."""
-    s = PROTON_MASS**2 + Q2 * (1 - xB) / xB
-    W = torch.where(s.sqrt() >= meson.mass + meson.recoil_mass, s.sqrt(), torch.nan)
-    photon_energy = (s - Q2 - PROTON_MASS**2) / (2 * W)
-    meson_energy = (s + meson.mass**2 - meson.recoil_mass**2) / (2 * W)
-    photon_momentum = torch.sqrt(photon_energy**2 + Q2)
-    meson_momentum = torch.sqrt(meson_energy**2 - meson.mass**2)
-    return (photon_energy - meson_energy) ** 2 - (photon_momentum - meson_momentum) ** 2
+    return production_frame(Q2, xB, meson, mass).t_min

@@ -13,6 +13,7 @@ __all__ = [
     "cross_section_weights",
     "cross_sections",
     "flip_invariants",
+    "isotropic_bilinears",
     "sdme_weights",
     "sdmes",
     "spin_density_matrix",
@@ -44,6 +45,11 @@ def cross_section_weights(epsilon: float, tier: Tier = _UNPOLARIZED) -> Tensor:
     weights = torch.zeros(tier.num_bilinears, dtype=torch.float64)
     weights[_SIGMA_T], weights[_SIGMA_L] = 1, epsilon
     return weights
+
+
+def isotropic_bilinears(tier: Tier) -> Tensor:
+    """Bilinears with no angular structure and σ_T = σ_L = ½."""
+    return cross_section_weights(1.0, tier) / 2
 
 
 def sdme_weights(epsilon: float) -> Tensor:

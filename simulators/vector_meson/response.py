@@ -4,7 +4,7 @@ For any functions f of the reconstructed event, the sum of f over the data has m
 M = Σ_MC weight · f(reconstructed) g(true)ᵀ. That is exact for acceptance and resolution alike.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,15 +12,38 @@ import torch
 from torch import Tensor
 
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
-from sbi_vm.simulators.vector_meson.intensity import TERMS, Events, basis
+from sbi_vm.simulators.vector_meson.intensity import TERMS, Events, basis, row_chunks
 from sbi_vm.simulators.vector_meson.runs import Columns, Run
 
-__all__ = ["Folded", "Response", "Summary"]
+__all__ = [
+    "Folded",
+    "Response",
+    "Shares",
+    "Summary",
+    "equal_shares",
+    "reversal_classes",
+    "whitener",
+]
 
-_CHUNK = 4096  # rows whose basis functions stay in the cache
+# The luminosity of each (helicity, spin), in any unit.
+Shares = Mapping[tuple[int, int], float]
+
+# The covariances need only some of a large sample; the mean uses every row.
+_COVARIANCE_ROWS = 100_000
+# Directions below this eigenvalue of the correlation matrix are rounding error, or nearly so.
+_EIGENVALUE_CUT = 1e-4
 
 
-def _reversal_classes(tier: Tier) -> Tensor:
+def whitener(covariance: Tensor) -> Tensor:
+    """A matrix B with B C Bᵀ = 1 that drops the directions in which C is nearly singular."""
+    variance = covariance.diagonal()
+    scale = torch.where(variance > 1e-12 * variance.max(), variance.rsqrt(), 0)
+    values, vectors = torch.linalg.eigh(covariance * scale * scale[:, None])
+    kept = values > _EIGENVALUE_CUT
+    return (vectors[:, kept] / values[kept].sqrt()).T * scale
+
+
+def reversal_classes(tier: Tier) -> Tensor:
     """For each basis function: 1 if it is odd in the helicity, plus 2 if odd in the spin."""
     terms = TERMS[: tier.num_bilinears]
     return torch.tensor([(term.photon in "378") + 2 * (term.target != "u") for term in terms])
@@ -58,8 +81,16 @@ class Summary:
     def total(self, events: Events, weight: Tensor) -> Tensor:
         """Σ weight · f."""
         total = torch.zeros(len(self.indices), dtype=torch.float64)
-        for rows in _chunks(len(events)):
+        for rows in row_chunks(len(events)):
             total += (self(events[rows]) * weight[rows]).sum(1)
+        return total
+
+    def outer(self, events: Events, weight: Tensor) -> Tensor:
+        """Σ weight · f fᵀ."""
+        total = torch.zeros(len(self.indices), len(self.indices), dtype=torch.float64)
+        for rows in row_chunks(len(events)):
+            f = self(events[rows])
+            total += (f * weight[rows]) @ f.T
         return total
 
 
@@ -76,8 +107,13 @@ class Folded:
     mc_covariance: Tensor
 
 
-def _chunks(count: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))
+def equal_shares(run: Run, unknown_helicity: float = 0.0, unknown_spin: float = 0.0) -> Shares:
+    """Equal luminosity in the ± states, with given fractions in the 0 states."""
+    helicities, spins = (
+        {1: (1 - unknown) / 2, -1: (1 - unknown) / 2, 0: unknown}
+        for unknown in (unknown_helicity, 1.0 if run.target == "unpolarized" else unknown_spin)
+    )
+    return {(h, s): a * b for h, a in helicities.items() for s, b in spins.items() if a * b > 0}
 
 
 @dataclass(frozen=True)
@@ -105,37 +141,45 @@ class Response:
         run: Run,
         tier: Tier,
         luminosity: float = 1.0,
-        unknown_helicity: float = 0.0,
-        unknown_spin: float = 0.0,
+        shares: Shares | None = None,
     ) -> "Response":
-        """A response with equal luminosity in the ± states, and given fractions in the 0 states."""
+        """By default the luminosity is shared equally among the states."""
         mc = {name: mc[name] for name in mc if name not in ("helicity", "target_spin")}
-        signs = torch.tensor([1.0, -1.0, 0.0])
-        helicity, spin = (
-            torch.tensor([(1 - unknown) / 2, (1 - unknown) / 2, unknown])
-            for unknown in (unknown_helicity, 1.0 if run.target == "unpolarized" else unknown_spin)
-        )
-        shares = torch.outer(helicity, spin).flatten()
+        shares = shares or equal_shares(run)
         return cls(
             tier,
             run.events(mc),
             run.events(mc, "_true"),
             luminosity * mc["weight"],
-            torch.cartesian_prod(signs, signs)[shares > 0],
-            shares[shares > 0],
+            torch.tensor(list(shares), dtype=torch.float32),
+            torch.tensor(list(shares.values())) / sum(shares.values()),
         )
 
     def __len__(self) -> int:
         return len(self.weight)
 
+    def __getitem__(self, rows: Tensor) -> "Response":
+        reconstructed, true = self.reconstructed[rows], self.true[rows]
+        return replace(self, reconstructed=reconstructed, true=true, weight=self.weight[rows])
+
     def thinned(self, max_rows: int) -> "Response":
         """A fixed random subsample with the same total weight."""
         if len(self) <= max_rows:
             return self
-        rows = torch.randint(len(self), (max_rows,), generator=torch.Generator().manual_seed(0))
-        weight = self.weight[rows] * (self.weight.sum() / self.weight[rows].sum())
-        return replace(
-            self, reconstructed=self.reconstructed[rows], true=self.true[rows], weight=weight
+        offsets = torch.rand(max_rows, generator=torch.Generator().manual_seed(0)).double()
+        part = self[((torch.arange(max_rows) + offsets) * (len(self) / max_rows)).long()]
+        return replace(part, weight=part.weight * (self.weight.sum() / part.weight.sum()))
+
+    def in_random_states(self) -> tuple[Events, Events]:
+        """The reconstructed and true rows, each in one state, chosen by its luminosity."""
+        chosen = torch.searchsorted(self.shares.cumsum(0)[:-1], torch.rand(len(self)))
+        helicity, spin = self.states[chosen].T
+        return self.reconstructed.in_states(helicity, spin), self.true.in_states(helicity, spin)
+
+    def weighted_basis(self, rows: slice) -> Tensor:
+        """The expected number of events from each of these rows is `c @` this."""
+        return basis(self.true[rows], self.tier) * torch.outer(
+            self.shares @ self._signs, self.weight[rows]
         )
 
     @cached_property
@@ -145,7 +189,7 @@ class Response:
 
     @cached_property
     def _classes(self) -> Tensor:
-        return _reversal_classes(self.tier)
+        return reversal_classes(self.tier)
 
     @cached_property
     def _signs(self) -> Tensor:
@@ -173,27 +217,31 @@ class Response:
         size, classes = len(summary.indices), self._classes[summary.indices]
         matrix = torch.zeros(size, len(c), dtype=torch.float64)
         squared, poisson, finite_mc = torch.zeros(3, size, size, dtype=torch.float64)
-        for rows in _chunks(len(self)):
+        stride, sampled_weight = 1 + len(self) // _COVARIANCE_ROWS, 0.0
+        for index, rows in enumerate(row_chunks(len(self))):
             f, g = summary.numerators(self.reconstructed[rows]), basis(self.true[rows], self.tier)
-            weight = self.shares[:, None] * self.weight[rows]
             divisor = (
                 1.0 if summary.reference is None else (self._signs * summary.reference.to(f)) @ f
             )
-            weighted_yield = weight * ((self._signs * c.to(g)) @ g) / divisor
-            matrix += self._outer(f, classes, g, self._classes, weight / divisor)
-            poisson += self._outer(f, classes, f, classes, weighted_yield / divisor)
+            weight = self.shares[:, None] * self.weight[rows] / divisor
+            matrix += self._outer(f, classes, g, self._classes, weight)
             if unsmeared:
-                squared += self._outer(f, classes, f, classes, weight / divisor)
-            # A row's states fluctuate together.
-            contribution = (self._signs[:, summary.indices].T @ weighted_yield).mul_(f)
-            finite_mc += contribution @ contribution.T
-        return Folded(matrix, squared, poisson, finite_mc)
+                squared += self._outer(f, classes, f, classes, weight)
+            if index % stride == 0:
+                weighted_yield = weight * ((self._signs * c.to(g)) @ g)
+                poisson += self._outer(f, classes, f, classes, weighted_yield / divisor)
+                # A row's states fluctuate together.
+                contribution = (self._signs[:, summary.indices].T @ weighted_yield).mul_(f)
+                finite_mc += contribution @ contribution.T
+                sampled_weight += float(self.weight[rows].sum())
+        factor = float(self.weight.sum()) / sampled_weight if stride > 1 else 1
+        return Folded(matrix, squared, factor * poisson, factor * finite_mc)
 
     def regression_moments(self) -> tuple[Tensor, Tensor]:
         """Σ weight · g(reconstructed) times g(true)ᵀ, and times g(reconstructed)ᵀ."""
         size, classes = self.tier.num_bilinears, self._classes
         crossed, squared = torch.zeros(2, size, size, dtype=torch.float64)
-        for rows in _chunks(len(self)):
+        for rows in row_chunks(len(self)):
             f, g = basis(self.reconstructed[rows], self.tier), basis(self.true[rows], self.tier)
             weight = self.shares[:, None] * self.weight[rows]
             crossed += self._outer(f, classes, g, classes, weight)
@@ -204,7 +252,7 @@ class Response:
         """The Poisson covariance for each bilinear in turn, of a summary with no reference."""
         size, classes = len(summary.indices), self._classes[summary.indices]
         moments = torch.zeros(self.tier.num_bilinears, size, size, dtype=torch.float64)
-        for rows in _chunks(len(self)):
+        for rows in row_chunks(len(self)):
             f, g = summary(self.reconstructed[rows]), basis(self.true[rows], self.tier)
             for j in g.any(1).nonzero()[:, 0]:
                 by = torch.outer(self.shares * self._signs[:, j], self.weight[rows] * g[j])

@@ -31,17 +31,20 @@ class Run:
     def events(self, columns: Columns, suffix: str = "") -> Events:
         """Events from named columns, taking `name + suffix` wherever that column exists.
 
-        Without `helicity` and `target_spin` the events are put in the +1 states.
+        Without `helicity` and `target_spin` the events are put in the +1 states. Columns
+        `beam_energy` and `beam_polarization` replace the run's own.
         """
 
         def column(name: str) -> Tensor:
             return columns.get(name + suffix, columns[name])
 
         zeros = torch.zeros_like(columns["cos_theta"])
+        energy = columns.get("beam_energy", self.beam_energy)
+        polarization = columns.get("beam_polarization", self.beam_polarization)
         transverse = self.target == "transverse"
         phi_spin = column("phi_spin") if transverse else zeros
         tilted = self.target != "unpolarized" and self.target_axis == "beam"
-        tilt = sin_photon_angle(column("Q2"), column("xB"), self.beam_energy) if tilted else zeros
+        tilt = sin_photon_angle(column("Q2"), column("xB"), energy) if tilted else zeros
         along, across = spin_components(transverse, tilt, phi_spin)
         spin = self.target_polarization * columns.get("target_spin", zeros + 1)
         return Events(
@@ -49,7 +52,7 @@ class Run:
             phi_decay=column("phi_decay"),
             phi_prod=column("phi_prod"),
             epsilon=column("epsilon"),
-            P_b=self.beam_polarization * columns.get("helicity", zeros + 1),
+            P_b=polarization * columns.get("helicity", zeros + 1),
             S_L=spin * along,
             S_T=spin * across,
             phi_spin=phi_spin,

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
-from sbi_vm.simulators.vector_meson.detectors import ToyDetector
+from sbi_vm.simulators.vector_meson.detectors import Detector, ToyDetector
 from sbi_vm.simulators.vector_meson.events import EventGenerator
-from sbi_vm.simulators.vector_meson.intensity import bilinears
-from sbi_vm.simulators.vector_meson.response import Response, Summary
+from sbi_vm.simulators.vector_meson.intensity import bilinears, row_chunks
+from sbi_vm.simulators.vector_meson.response import Response, Summary, reversal_classes
 from sbi_vm.simulators.vector_meson.runs import Columns, Run, clas12_runs
+from sbi_vm.simulators.vector_meson.s_wave import s_wave_bases, s_wave_bilinears
 
 __all__ = ["VectorMesonSimulator"]
 
@@ -34,15 +35,25 @@ class VectorMesonSimulator:
         detector: a toy detector; CLAS12-like by default.
         runs: beam and target settings; the paper's by default.
         mc: an accepted Monte Carlo sample for each run, in place of the toy detector.
+        luminosity_error, polarization_error: relative errors, drawn afresh for each x and each
+            energy. The second applies to the beam and to the target separately.
+        background: the isotropic background's share of `events` + background. An equally large
+            sideband is subtracted.
+        s_wave: the RMS of each component of a random S wave, relative to √Σ|A|².
     """
 
     def __init__(
         self,
         tier: str = "unpolarized",
         events: float = 10_000,
-        detector: ToyDetector | None = None,
+        detector: Detector | None = None,
         runs: Sequence[Run] | None = None,
         mc: Sequence[Columns] | None = None,
+        *,
+        luminosity_error: float = 0.0,
+        polarization_error: float = 0.0,
+        background: float = 0.0,
+        s_wave: float = 0.0,
     ) -> None:
         self.tier: Tier = get_tier(tier)
         self.runs = list(runs or clas12_runs(self.tier, "photon"))
@@ -51,6 +62,12 @@ class VectorMesonSimulator:
             raise ValueError(f"events must be positive, not {events}.")
         if mc is not None and len(mc) != len(self.runs):
             raise ValueError(f"Give one MC sample for each of the {len(self.runs)} runs.")
+        if not all(
+            0 <= value < 1 for value in (luminosity_error, polarization_error, background, s_wave)
+        ):
+            raise ValueError("The errors, the background and the S wave must be fractions below 1.")
+        self._errors = torch.tensor([luminosity_error, polarization_error, polarization_error])
+        self._background, self._s_wave = background / (1 - background), s_wave
         self._summary = Summary(self.tier, angles_only=True)
         energies = sorted({run.beam_energy for run in self.runs})
         self._energy_index = torch.tensor([energies.index(run.beam_energy) for run in self.runs])
@@ -65,6 +82,12 @@ class VectorMesonSimulator:
         self.luminosity = events / float(first[:, 0, 0].sum())
         self.mean_matrix = self.luminosity * first
         self.covariance_tensor = self.luminosity * second
+        if s_wave:
+            samples = mc or [EventGenerator(run, self.detector).quadrature() for run in self.runs]
+            matrices = [
+                _s_wave_matrix(*pair, self.tier) for pair in zip(samples, self.runs, strict=True)
+            ]
+            self._s_wave_matrix = self.luminosity * self._by_energy(matrices)
         polarizations = [max(run.beam_polarization for run in self.runs)]
         if self.tier.name != "unpolarized":
             polarizations.append(max(run.target_polarization for run in self.runs))
@@ -80,13 +103,34 @@ class VectorMesonSimulator:
     def __call__(self, theta: Tensor) -> Tensor:
         """One noisy x for each row of theta."""
         theta = torch.as_tensor(theta, dtype=torch.float32)
-        c = bilinears(self.tier.amplitudes(theta), self.tier).reshape(-1, self.tier.num_bilinears)
-        first = self.mean_matrix.to(c)
-        second = self.covariance_tensor.to(c).transpose(0, 1).contiguous()
-        rows = max(1, _CHUNK_ELEMENTS // second[0].numel())
-        sums = torch.cat([_draw_sums(chunk, first, second) for chunk in c.split(rows)])
+        amplitudes = self.tier.amplitudes(theta).reshape(-1, self.tier.num_amplitudes)
+        rows = max(1, _CHUNK_ELEMENTS // self.covariance_tensor[:, 0].numel())
+        first, second = self.mean_matrix.to(theta), self.covariance_tensor.to(theta)
+        sums = torch.cat([self._draw(chunk, first, second) for chunk in amplitudes.split(rows)])
         x = self._features(sums)
         return x.reshape(*theta.shape[:-1], x.shape[-1])
+
+    def _draw(self, amplitudes: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        c = bilinears(amplitudes, self.tier).expand(len(first), -1, -1)
+        if self._errors.any():
+            luminosity, beam, target = (
+                (self._errors.to(c) * torch.randn_like(c[..., :3])).exp().split(1, -1)
+            )
+            classes = reversal_classes(self.tier).to(c.device)
+            c = c * luminosity * beam ** (classes % 2) * target ** (classes // 2)
+        mean = c @ first.mT
+        if self._s_wave:
+            s_wave = (
+                self._s_wave * amplitudes.norm(dim=1, keepdim=True) * torch.randn_like(c[0, :, :4])
+            )
+            coefficients = s_wave_bilinears(amplitudes.cdouble(), s_wave.double(), self.tier)
+            mean = mean + (coefficients @ self._s_wave_matrix.to(c.device).mT).to(c)
+        if not self._background:
+            return _draw_sums(c, mean, second)
+        flat = torch.zeros_like(c)
+        flat[..., 0] = self._background
+        sideband = _draw_sums(flat, flat @ first.mT, second)
+        return _draw_sums(c + flat, mean + flat @ first.mT, second) - sideband
 
     def summarize(self, data: Sequence[Columns]) -> Tensor:
         """The x of real or generated events, given as one set of columns for each run."""
@@ -115,11 +159,11 @@ class VectorMesonSimulator:
         return torch.cat([moments.flatten(1), rates, conditions], 1)
 
 
-def _draw_sums(c: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    mean = torch.einsum("efj,bj->bef", first, c)
+def _draw_sums(c: Tensor, mean: Tensor, second: Tensor) -> Tensor:
+    """Sums for each (draw, energy), given bilinears and means for each (energy, draw)."""
     expected = mean[..., :1]
     counts = torch.poisson(expected.detach().clamp(min=0).nan_to_num())
-    products = (c @ second.flatten(1)).view(len(c), *second.shape[1:])
+    products = (c @ second.flatten(2)).unflatten(-1, second.shape[2:])
     products = products / products[..., :1, :1].clamp(min=1e-30)
     # The ridge serves moments that are always zero, such as helicity moments at P_b = 0.
     products.diagonal(dim1=-2, dim2=-1).add_(1e-6)
@@ -128,7 +172,20 @@ def _draw_sums(c: Tensor, first: Tensor, second: Tensor) -> Tensor:
     noise = torch.randn_like(mean)
     noise[..., 0] = 0
     fluctuation = (factor * noise[..., None, :]).sum(-1)
-    return counts * mean / expected.clamp(min=1e-30) + counts.sqrt() * fluctuation
+    sums = counts * mean / expected.clamp(min=1e-30) + counts.sqrt() * fluctuation
+    return sums.transpose(0, 1)
+
+
+def _s_wave_matrix(mc: Columns, run: Run, tier: Tier) -> Tensor:
+    """The mean sums for each of the coefficients in `s_wave_bilinears`."""
+    response = Response.from_monte_carlo({k: v.float() for k, v in mc.items()}, run, tier)
+    summary, total = Summary(tier, angles_only=True), torch.zeros(())
+    for (helicity, spin), share in zip(response.states, response.shares, strict=True):
+        for rows in row_chunks(len(response)):
+            f = summary(response.reconstructed[rows].in_states(helicity, spin))
+            bases = s_wave_bases(response.true[rows].in_states(helicity, spin), tier)
+            total = total + (share * response.weight[rows] * f).double() @ bases.T
+    return total
 
 
 def _moments(mc: Columns, run: Run, tier: Tier) -> tuple[Tensor, Tensor, Tensor]:
@@ -143,5 +200,5 @@ def _moments(mc: Columns, run: Run, tier: Tier) -> tuple[Tensor, Tensor, Tensor]
 
 
 @cache
-def _toy_moments(run: Run, detector: ToyDetector, tier: Tier) -> tuple[Tensor, Tensor, Tensor]:
+def _toy_moments(run: Run, detector: Detector, tier: Tier) -> tuple[Tensor, Tensor, Tensor]:
     return _moments(EventGenerator(run, detector).quadrature(), run, tier)

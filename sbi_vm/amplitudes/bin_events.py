@@ -1,0 +1,202 @@
+"""From one bin's rows to its samples, with slopes in the bin and feed-in from others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sbi_vm.amplitudes.columns import TRUE
+from sbi_vm.amplitudes.event_likelihood import EventModel
+from sbi_vm.amplitudes.samples import Foreign, RunSample, ScaleError
+from sbi_vm.errors import InputError
+from sbi_vm.simulators.vector_meson.amplitudes import Tier
+from sbi_vm.simulators.vector_meson.events import select
+from sbi_vm.simulators.vector_meson.intensity import basis, row_chunks
+from sbi_vm.simulators.vector_meson.response import Response, Shares, whitener
+from sbi_vm.simulators.vector_meson.runs import Columns, Run
+
+__all__ = ["BinRows", "Estimate", "RunRows", "Slopes"]
+
+_VARIABLES = ("Q2", "xB", "t")
+_SIGNIFICANT_CHI2 = 12.0
+_LARGEST_EXPONENT = 6.0
+
+
+@dataclass(frozen=True)
+class RunRows:
+    """One run's data and MC in one bin. The MC's `source_bin` is where a row was generated."""
+
+    number: int
+    run: Run
+    data: Columns
+    mc: Columns
+    luminosity: float
+    shares: Shares
+    errors: tuple[ScaleError, ...]
+
+    def response(self, mc: Columns, tier: Tier) -> Response:
+        return Response.from_monte_carlo(mc, self.run, tier, self.luminosity, self.shares)
+
+
+def _coordinates(columns: Columns, names: Sequence[str], suffix: str = "") -> Tensor:
+    rows = [columns.get(name + suffix, columns[name]) for name in names]
+    return torch.stack([r if n == "t" else r.log() for n, r in zip(names, rows, strict=True)])
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """The cross section within a bin, over its value at `centre`: Q^2a x_B^b exp(c t)."""
+
+    names: tuple[str, ...] = ()
+    values: Tensor | None = None
+    centre: Tensor | None = None
+
+    def by_name(self) -> dict[str, float]:
+        values = [] if self.values is None else self.values.tolist()
+        return {f"slope_{name}": value for name, value in zip(self.names, values, strict=True)}
+
+    def __call__(self, mc: Columns) -> Tensor | float:
+        if self.values is None or self.centre is None:
+            return 1.0
+        exponent = self.values @ (_coordinates(mc, self.names, TRUE) - self.centre)
+        return exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A bin's fit, for the bins that it feeds: bilinears times luminosity, by run number."""
+
+    rates: dict[int, Tensor]
+    slopes: Slopes
+
+
+@dataclass(frozen=True)
+class BinRows:
+    """Everything that the fit of one bin reads."""
+
+    number: int
+    tier: Tier
+    absolute: bool
+    runs: Sequence[RunRows]
+    kinematics: dict[str, float]
+
+    def model(self, others: Mapping[int, Estimate]) -> tuple[EventModel, Slopes]:
+        """Feed-in from the estimated bins is subtracted. Other MC rows count as this bin's own."""
+        own, foreign = zip(*(self._split(run, others) for run in self.runs), strict=True)
+
+        def model(slopes: Slopes) -> EventModel:
+            samples = [
+                RunSample(
+                    run.run.events(run.data),
+                    run.data["weight"],
+                    run.response({**mc, "weight": mc["weight"] * slopes(mc)}, self.tier),
+                    run.errors,
+                    tuple(part for _, part in fed),
+                    run.number,
+                )
+                for run, mc, fed in zip(self.runs, own, foreign, strict=True)
+            ]
+            return EventModel(samples, self.absolute)
+
+        flat = model(Slopes())
+        names = tuple(n for n in _VARIABLES if all(self._varies(run, n) for run in self.runs))
+        if not names:
+            return flat, Slopes()
+        sums = torch.zeros(len(names), dtype=torch.float64)
+        counts, variances = torch.zeros(2, len(self.runs), dtype=torch.float64)
+        centre = _coordinates({n: torch.tensor([self.kinematics[n]]) for n in names}, names)
+        for index, (run, fed) in enumerate(zip(self.runs, foreign, strict=True)):
+            for rows, weight in [
+                (run.data, run.data["weight"]),
+                *((r, -p.expected) for r, p in fed),
+            ]:
+                sums += ((_coordinates(rows, names) - centre) * weight).sum(1)
+                counts[index] += weight.sum()
+                variances[index] += weight.square().sum()
+        matcher = _SlopeMatcher(
+            Slopes(names, torch.zeros(len(names)), centre), own, sums, counts, variances
+        )
+        # The angular distribution hardly matters to whether there is a slope, so test without it.
+        if matcher.step([mc["weight"] for mc in own], matcher.flat)[1] < _SIGNIFICANT_CHI2:
+            return flat, Slopes()
+        responses = [run.response(mc, self.tier) for run, mc in zip(self.runs, own, strict=True)]
+        c = flat.fitted.float()
+        expected = [
+            torch.cat([c @ response.weighted_basis(rows) for rows in row_chunks(len(response))])
+            for response in responses
+        ]
+        slopes = matcher.solve(expected)
+        return model(slopes), slopes
+
+    @staticmethod
+    def _varies(run: RunRows, name: str) -> bool:
+        if name not in run.data or name not in run.mc:
+            return False
+        return all(
+            len(c[name]) < 2 or bool(c[name].max() > c[name].min()) for c in (run.data, run.mc)
+        )
+
+    def _split(
+        self, run: RunRows, others: Mapping[int, Estimate]
+    ) -> tuple[Columns, list[tuple[Columns, Foreign]]]:
+        if "source_bin" not in run.mc:
+            return run.mc, []
+        source, fed = run.mc["source_bin"].long(), []
+        own = torch.ones_like(source, dtype=torch.bool)
+        for number in source.unique().tolist():
+            if number != self.number and number in others and run.number in others[number].rates:
+                rows, other = select(run.mc, (source == number).nonzero()[:, 0]), others[number]
+                own &= source != number
+                reconstructed, true = run.response(rows, self.tier).in_random_states()
+                c = other.rates[run.number].float()
+                W = torch.cat([c @ basis(part, self.tier) for part in true.chunks()])
+                fed.append((rows, Foreign(reconstructed, W * rows["weight"] * other.slopes(rows))))
+        return select(run.mc, own.nonzero()[:, 0]), fed
+
+    def estimate(self, model: EventModel, slopes: Slopes, c: Tensor) -> Estimate:
+        luminosities = {run.number: run.luminosity for run in self.runs}
+        rates = {s.number: luminosities[s.number] * s.rate(c) for s in model.samples}
+        return Estimate(rates, slopes)
+
+
+@dataclass(frozen=True)
+class _SlopeMatcher:
+    """Finds the slopes at which the MC has the data's mean reconstructed kinematics."""
+
+    flat: Slopes
+    mc: Sequence[Columns]
+    sums: Tensor
+    counts: Tensor
+    variances: Tensor
+
+    def step(self, expected: Sequence[Tensor], slopes: Slopes) -> tuple[Tensor, float]:
+        """Newton's step, and the χ² of the difference that it removes."""
+        residual, size = self.sums.clone(), len(self.sums)
+        jacobian, covariance = torch.zeros(2, size, size, dtype=torch.float64)
+        for mc, rows, count, variance in zip(
+            self.mc, expected, self.counts, self.variances, strict=True
+        ):
+            share = rows * slopes(mc)
+            share /= share.sum()
+            seen, true = (_coordinates(mc, slopes.names, s) - slopes.centre for s in ("", TRUE))
+            mean = (seen * share).sum(1)
+            residual -= count * mean
+            seen -= mean[:, None]
+            jacobian += count * ((seen * share) @ true.T)
+            covariance += (seen * (variance * share + (count * share) ** 2)) @ seen.T
+        white = whitener(covariance)
+        step = torch.linalg.pinv(white @ jacobian) @ white @ residual
+        return step.float(), float((white @ residual).square().sum())
+
+    def solve(self, expected: Sequence[Tensor]) -> Slopes:
+        values = torch.zeros(len(self.sums))
+        for _ in range(12):
+            step, chi2 = self.step(expected, replace(self.flat, values=values))
+            values = values + step
+            if chi2 < 1:
+                return replace(self.flat, values=values)
+        raise InputError(
+            "No slope within the bin gives the MC the data's mean Q2, xB and t. Check that the MC "
+            "covers the bin, and has the same cuts."
+        )

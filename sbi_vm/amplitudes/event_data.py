@@ -1,0 +1,167 @@
+"""All the files of an analysis, served bin by bin."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from tempfile import SpooledTemporaryFile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sbi_vm.amplitudes.bin_events import BinRows, RunRows
+from sbi_vm.amplitudes.bins import TooFewEventsError
+from sbi_vm.amplitudes.columns import ANGLES, TRUE
+from sbi_vm.amplitudes.event_files import KINEMATICS, EventFile
+from sbi_vm.amplitudes.samples import ScaleError
+from sbi_vm.amplitudes.settings import Analysis, RunSettings
+from sbi_vm.errors import InputError
+from sbi_vm.simulators.vector_meson.response import equal_shares
+from sbi_vm.simulators.vector_meson.runs import Run, tier_of
+
+__all__ = ["EventData", "open_events"]
+
+_MIN_EVENTS = 20
+_MIN_MC_ROWS = 1000
+_MEMORY_BYTES = 2**28  # beyond this, sorted rows wait in a temporary file
+
+
+@contextmanager
+def open_events(analysis: Analysis) -> Iterator["EventData"]:
+    with ExitStack() as stack:
+        store = stack.enter_context(SpooledTemporaryFile(_MEMORY_BYTES))
+        files = [
+            [EventFile(analysis, run, n, is_mc, store) for n, run in enumerate(analysis.run, 1)]
+            for is_mc in (False, True)
+        ]
+        yield EventData(analysis, *files)
+
+
+class EventData:
+    def __init__(self, analysis: Analysis, data: list[EventFile], mc: list[EventFile]) -> None:
+        self.analysis, self.data, self.mc, self._edges = analysis, data, mc, analysis.edges
+        self._runs = [
+            Run(
+                r.beam_energy,
+                r.beam_polarization,
+                r.target,
+                r.target_polarization * r.dilution,
+                r.target_axis,
+            )
+            for r in analysis.run
+        ]
+        self.tier = tier_of(self._runs)
+        self.labels = [
+            ", ".join(f"{low:g} ≤ {name} < {high:g}" for name, (low, high) in edges.items())
+            for edges in self._edges
+        ]
+        for one, other in zip(data, mc, strict=True):
+            if "beam_energy" in one.names and "beam_energy" not in other.names:
+                raise InputError(
+                    f"{one.label} has a beam energy for each event, but {other.label} has not. "
+                    "Give it in both, or make a run for each energy."
+                )
+
+    @property
+    def feed_in(self) -> float:
+        """The largest share of any bin's MC that was generated in another bin."""
+        total, fed = np.sum([file.fed_in for file in self.mc], 0)
+        return float(np.max(fed / np.maximum(total, 1e-300)))
+
+    def rows(self, number: int) -> BinRows:
+        data = [file.columns(number) for file in self.data]
+        kinematics = self._kinematics(number, data)
+        runs = []
+        for index, columns in enumerate(data):
+            mc = self.mc[index].columns(number)
+            if mc["weight"].sum() > 0:
+                runs.append(self._run_rows(index, columns, mc))
+            elif len(columns["weight"]):
+                raise TooFewEventsError(
+                    f"{self.mc[index].label} has no rows in it, but {self.data[index].label} has. "
+                    "Generate MC that covers the bin."
+                )
+        if (rows := sum(len(run.mc["weight"]) for run in runs)) < _MIN_MC_ROWS:
+            raise TooFewEventsError(
+                f"It has {rows} MC rows and needs {_MIN_MC_ROWS}. Generate more, or widen the bin."
+            )
+        return BinRows(number, self.tier, self.analysis.absolute, runs, kinematics)
+
+    def _kinematics(self, number: int, data: list[dict[str, Tensor]]) -> dict[str, float]:
+        weight = torch.cat([columns["weight"] for columns in data]).double()
+        _require_events(weight)
+        means = {
+            name: float(
+                torch.cat([columns[name] for columns in data]).double() @ weight / weight.sum()
+            )
+            for name in (*KINEMATICS, "epsilon", *self._edges[number])
+            if all(name in columns for columns in data)
+        }
+        means["epsilon"] = self.analysis.reference_epsilon or means["epsilon"]
+        for name, (low, high) in self._edges[number].items():
+            means |= {f"{name}_low": low, f"{name}_high": high}
+        return means | {"events": float(weight.sum())}
+
+    def _run_rows(self, index: int, data: dict[str, Tensor], mc: dict[str, Tensor]) -> RunRows:
+        run, settings, states = self._runs[index], self.analysis.run[index], self.data[index].states
+        if "beam_polarization" not in data:
+            mc.pop("beam_polarization", None)
+        elif "beam_polarization" not in mc:
+            # The MC cannot follow each event's value, but the bin's mean gives the same moments.
+            mean = data.pop("beam_polarization").mean().nan_to_num()
+            run = replace(run, beam_polarization=float(mean))
+        unknown = [
+            sum(count for state, count in states.items() if not state[axis])
+            / max(states.total(), 1)
+            for axis in (0, 1)
+        ]
+        if "helicity" not in data:
+            unknown[0] = 0.0
+        luminosity = settings.luminosity or 1 / float(mc["weight"].sum())
+        shares = settings.states or equal_shares(run, *unknown)
+        return RunRows(index + 1, run, data, mc, luminosity, shares, _errors(index + 1, settings))
+
+    def notes(self) -> list[str]:
+        """What was dropped, and what was assumed."""
+        notes = []
+        for data, mc in zip(self.data, self.mc, strict=True):
+            for file in (data, mc):
+                counts = [f"{n} {why}" for why, n in file.dropped.items() if n or "cut" in why]
+                if counts:
+                    notes.append(f"{file.label}: of {file.rows} rows, {'; '.join(counts)}.")
+            if not any(name + TRUE in mc.names for name in ANGLES):
+                notes.append(f"{mc.label} has no '…_true' angles, so resolution is ignored.")
+            if data.has_helicity and "helicity" not in data.names:
+                notes.append(f"{data.label}: helicities are unused, as beam_polarization is 0.")
+        if not any("helicity" in data.names for data in self.data):
+            notes.append(
+                "With an unpolarized beam, amplitudes that differ by complex conjugation can fit "
+                "equally well. See the modes."
+            )
+        if len({run.beam_energy for run in self._runs}) == 1:
+            notes.append(
+                "With one beam energy, R rests on the angles and the amplitude model alone."
+            )
+        return notes
+
+
+def _errors(number: int, run: RunSettings) -> tuple[ScaleError, ...]:
+    errors = (
+        ScaleError(f"run {number} luminosity", "luminosity", run.luminosity_error),
+        ScaleError(f"run {number} beam polarization", "beam", run.beam_polarization_error),
+        ScaleError(f"run {number} target polarization", "target", run.target_polarization_error),
+        ScaleError(f"run {number} dilution", "target", run.dilution_error),
+    )
+    return tuple(error for error in errors if error.size)
+
+
+def _require_events(weight: Tensor) -> None:
+    if not len(weight):
+        raise TooFewEventsError(
+            "It is empty. Check the bins' edges and the cuts, which are in GeV."
+        )
+    effective = float(weight.sum().clamp(min=0) ** 2 / weight.square().sum())
+    if not effective >= _MIN_EVENTS:
+        raise TooFewEventsError(
+            f"It has {effective:.0f} effective events and needs {_MIN_EVENTS}. Widen the bin."
+        )

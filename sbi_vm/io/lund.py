@@ -1,0 +1,88 @@
+"""The LUND text format: for each event a header line, then a line for each particle."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from sbi_vm.errors import InputError
+
+__all__ = ["read_lund", "write_lund"]
+
+_HEADER_FIELDS, _PARTICLE_FIELDS = 10, 14
+_STATUS, _PDG_ID, _MOMENTUM = 2, 3, slice(6, 9)
+_TARGET_POLARIZATION, _BEAM_POLARIZATION = 3, 4
+
+
+def read_lund(path: Path, particles: Mapping[str, Collection[int]]) -> pd.DataFrame:
+    """One row for each event, with `NAME_px` and so on for the final-state particles.
+
+    `header_1`, … hold the header. Generators agree only on its first five fields, so just the
+    signs of the two polarizations are taken from it. `exclusive` is 0 if an event does not have
+    exactly one of each particle; one that no event has is left out.
+    """
+    headers, lines = _split_events(path)
+    counts = [int(header[0]) for header in headers]
+    event = np.repeat(np.arange(len(headers)), counts)
+    table = np.array(lines, float).reshape(-1, _PARTICLE_FIELDS)
+    frame = pd.DataFrame(headers, dtype=float).rename(columns=lambda field: f"header_{field + 1}")
+    columns, exclusive = {}, np.ones(len(headers), bool)
+    for name, pdg_ids in particles.items():
+        chosen = (table[:, _STATUS] == 1) & np.isin(table[:, _PDG_ID], list(pdg_ids))
+        if chosen.any():
+            exclusive &= np.bincount(event[chosen], minlength=len(headers)) == 1
+            momentum = np.full((len(headers), 3), np.nan)
+            momentum[event[chosen]] = table[chosen, _MOMENTUM]
+            columns |= {f"{name}_p{axis}": p for axis, p in zip("xyz", momentum.T, strict=True)}
+    columns["helicity"] = np.sign([header[_BEAM_POLARIZATION] for header in headers])
+    columns["target_spin"] = np.sign([header[_TARGET_POLARIZATION] for header in headers])
+    return frame.assign(**columns, exclusive=exclusive)
+
+
+def _split_events(path: Path) -> tuple[list[list[float]], list[list[float]]]:
+    headers: list[list[float]] = []
+    lines: list[list[float]] = []
+    left = 0
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            words = line.partition("#")[0].split()
+            if not words:
+                continue
+            try:
+                fields = [float(word) for word in words]
+            except ValueError as error:
+                raise InputError(
+                    f"{path}: line {number} is not LUND: {error}. It must hold numbers, with "
+                    "decimal points, between spaces; start any comment with #."
+                ) from None
+            if left and len(fields) >= _PARTICLE_FIELDS and fields[0] == headers[-1][0] - left + 1:
+                lines.append(fields[:_PARTICLE_FIELDS])
+                left -= 1
+            elif not left and len(fields) >= _HEADER_FIELDS and fields[0] in range(10_000):
+                headers.append(fields)
+                left = int(fields[0])
+            else:
+                expected = (
+                    f"particle {headers[-1][0] - left + 1:.0f}, with {_PARTICLE_FIELDS} fields"
+                    if left
+                    else f"a header: the number of particles, and {_HEADER_FIELDS - 1} more fields"
+                )
+                raise InputError(f"{path}: line {number} should be {expected}. Repair that event.")
+    if left or not headers:
+        raise InputError(f"{path}: the file ends within an event, or is empty. Copy it again.")
+    return headers, lines
+
+
+def write_lund(
+    frame: pd.DataFrame, path: Path, particles: Mapping[str, tuple[int, float]], beam_energy: float
+) -> None:
+    """Write the momenta of `particles`, given by PDG number and mass, with the lepton first."""
+    lepton = next(iter(particles.values()))[0]
+    layout = f"{len(particles)} 1 1 %d %d {lepton} {beam_energy} 2212 0 1"
+    columns = [frame.get(name, np.zeros(len(frame))) for name in ("target_spin", "helicity")]
+    for index, (name, (pdg_id, mass)) in enumerate(particles.items(), 1):
+        momentum = frame[[f"{name}_p{axis}" for axis in "xyz"]].to_numpy(float).T
+        layout += f"\n{index} 0 1 {pdg_id} 0 0 %.7f %.7f %.7f %.7f {mass:.6f} 0 0 0"
+        columns += [*momentum, np.sqrt((momentum**2).sum(0) + mass**2)]
+    np.savetxt(path, np.column_stack(columns), layout)

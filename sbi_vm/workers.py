@@ -1,0 +1,29 @@
+"""Where independent tasks run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sbi_vm.errors import InputError
+
+__all__ = ["workers"]
+
+
+@contextmanager
+def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[None]:
+    """Run the enclosed calls' tasks in `jobs` processes, or on the cluster of a dask scheduler."""
+    from joblib import parallel_config
+
+    if scheduler is None:
+        with parallel_config(n_jobs=jobs):
+            yield
+        return
+    try:
+        from distributed import Client
+
+        client = Client(scheduler, timeout=10)
+    except ImportError as error:
+        raise InputError("A scheduler needs dask: pip install 'sbi-vm[cluster]'.") from error
+    except (OSError, ValueError) as error:
+        raise InputError(f"No dask scheduler answers at {scheduler}. Check the address.") from error
+    with client, parallel_config("dask", n_jobs=-1):
+        yield
