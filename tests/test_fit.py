@@ -1,35 +1,18 @@
 import json
-import tomllib
 
 import arviz_stats
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from typer.testing import CliRunner
+from helpers import assert_same_posterior, fit, in_memory, pulls, run_cli
 
-from sbi_vm import InputError, fit, generate
-from sbi_vm.cli import app
-
-
-def run_cli(*arguments):
-    return CliRunner().invoke(
-        app, [str(argument) for argument in arguments], catch_exceptions=False
-    )
+from sbi_vm import InputError, generate
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     return generate(tmp_path_factory.mktemp("input"), meson="rho0", events=12_000, mc_factor=8)
-
-
-def in_memory(path):
-    """The settings with DataFrames, and the first bin only."""
-    settings = tomllib.loads(path.read_text())
-    for run in settings["run"]:
-        run["data"] = pd.read_csv(path.parent / run["data"])
-        run["mc"] = pd.read_parquet(path.parent / run["mc"])
-    return settings | {"bins": {"minus_t": [0.6, 0.9]}}
 
 
 @pytest.fixture
@@ -40,12 +23,6 @@ def settings(files):
 @pytest.fixture(scope="module")
 def baseline(files):
     return fit(in_memory(files)).bins[0].draws
-
-
-def pulls(summary, folder):
-    merged = summary.merge(pd.read_csv(folder / "truth.csv"))
-    measured = merged[merged["quantity"].str.match("(re|im)_T|sigma|R|r0")]
-    return (measured["mean"] - measured["value"]) / measured["sd"]
 
 
 def test_files_to_results(files, tmp_path):
@@ -62,7 +39,7 @@ def test_files_to_results(files, tmp_path):
         assert json.loads(tree.attrs["settings"])["run"][0]["beam_energy"] == 6.535
         means = arviz_stats.summary(tree, var_names="R", round_to=6)["mean"]
     assert means.tolist() == pytest.approx(summary.query("quantity == 'R'")["mean"].tolist(), 1e-4)
-    assert (tmp_path / "report.html").read_text().count("data:image/png") == 4
+    assert (tmp_path / "report.html").read_text().count("data:image/png") == 7
 
 
 @pytest.mark.parametrize(("name", "count"), [("longitudinal", 17), ("full", 34)])
@@ -86,11 +63,6 @@ def test_without_luminosities_only_shapes_are_reported(settings, baseline):
     total = squares.sum(axis=1) - 0.5 * squares["abs_T00"]
     assert total.to_numpy() == pytest.approx(1)
     assert abs(draws["R"].mean() - baseline["R"].mean()) < 2 * draws["R"].std()
-
-
-def assert_same_posterior(draws, baseline):
-    assert ((draws.mean() - baseline.mean()) / baseline.std()).abs().max() < 0.2
-    assert (draws.std() / baseline.std() - 1).abs().median() < 0.05
 
 
 def test_other_conventions_and_names_give_the_same_result(settings, baseline):

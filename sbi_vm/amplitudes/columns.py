@@ -86,7 +86,7 @@ class EventColumns:
             return np.copysign(t, -1 if base == "t" else 1)
         if name in self.table:
             return self._read(name)
-        if base in _INPUTS:
+        if base in _INPUTS and not (base == "pT2" and self.has_momenta(suffix)):
             return self.derive(name).numpy()
         return self._from_momenta(suffix)[base].numpy()
 

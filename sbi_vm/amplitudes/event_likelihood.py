@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, Likelihood, UnbinnedLikelihood
-from sbi_vm.amplitudes.moments import Moments, gaussian_likelihood
+from sbi_vm.amplitudes.moments import Moments, gaussian_likelihood, polarization_term
 from sbi_vm.amplitudes.samples import RunSample
 from sbi_vm.simulators.vector_meson.intensity import basis, bilinears_by_column
 from sbi_vm.simulators.vector_meson.observables import cross_section_weights, isotropic_bilinears
@@ -131,31 +131,6 @@ class EventModel:
             shapes,
         )
 
-    def polarization_errors(
-        self, unbinned: UnbinnedLikelihood
-    ) -> Callable[[Tensor, float], Tensor] | None:
-        """What marginalizing over the polarizations adds to the unbinned form, to second order."""
-        terms = []
-        sizes = [len(design) for design in self._designs]
-        for run, (sample, design, weight) in enumerate(
-            zip(self.samples, self._designs, unbinned.weight.split(sizes), strict=True)
-        ):
-            per_run = {key: getattr(unbinned, key)[[run]] for key in ("yields", "counts", "shapes")}
-            own = replace(unbinned, design=design, weight=weight, **per_run)
-            for error in (error for error in sample.errors if error.scales != "luminosity"):
-                change = sample.change(error, self.fitted[:, None])[:, 0]
-                terms.append((sample, error, own, 1 + change @ own.curvature(self.fitted) @ change))
-
-        def term(c: Tensor, tolerance: float) -> Tensor:
-            return torch.stack(
-                [
-                    (own.of_bilinears(c)[1] * sample.change(error, c)).sum(0) ** 2 / (2 * precision)
-                    for sample, error, own, precision in terms
-                ]
-            ).sum(0)
-
-        return term if terms else None
-
 
 def event_likelihood(model: EventModel) -> tuple[Likelihood, GaussianLikelihood]:
     """The likelihood to sample, and the one whose χ² tests the fit.
@@ -173,38 +148,52 @@ def event_likelihood(model: EventModel) -> tuple[Likelihood, GaussianLikelihood]
     c = fitted.lerp(flat, 1e-3)
     moments = [Moments.of(sample, summary, c, scale, corrected) for sample in model.samples]
 
-    def gaussian_near(c: Tensor) -> GaussianLikelihood:
-        found = gaussian_likelihood([m.with_scale_errors(c) for m in moments], summary, scale)
-        return replace(found, near=c)
+    def with_errors(c: Tensor, polarization: bool) -> list[Moments]:
+        return [run.with_scale_errors(c, scale, polarization) for run in moments]
 
-    gaussian = gaussian_near(fitted)
+    gaussian = gaussian_likelihood(with_errors(fitted, True), summary, scale)
     if gaussian.nuisances and not small:
         # The shifts must point as precisely as all the events do.
-        gaussian = gaussian_near(
-            bilinears_by_column(gaussian.maximize(model.first_fit)[0], tier)[:, 0]
-        )
-    if small:
-        unbinned = model.unbinned()
-        term = model.polarization_errors(unbinned)
-        return replace(unbinned, near=fitted, costly_term=term), gaussian
-    if not corrected:
-        return gaussian, gaussian
+        fitted = bilinears_by_column(gaussian.maximize(model.first_fit)[0], tier)[:, 0]
+        gaussian = gaussian_likelihood(with_errors(fitted, True), summary, scale)
+    gaussian = replace(gaussian, near=fitted)
 
-    # The unbinned form treats resolution only roughly, but has the right skewness. Its difference
-    # from its own Gaussian form is that skewness, with the error of the resolution cancelled.
+    terms = [_skewness(model, moments, summary)] if corrected else []
+    if any(error.scales != "luminosity" for sample in model.samples for error in sample.errors):
+        exact, marginal = polarization_term(with_errors(fitted, False), summary, scale)
+
+        def polarization(c: Tensor, tolerance: float) -> Tensor:
+            # The Gaussian form has these shifts only as they are at the fit.
+            allowed_for = 0 if small else gaussian.of_bilinears(c)[0] - exact.of_bilinears(c)[0]
+            return marginal(c) - allowed_for
+
+        terms.append(polarization)
+
+    def total(c: Tensor, tolerance: float) -> Tensor:
+        return torch.stack([term(c.double(), tolerance) for term in terms]).sum(0)
+
+    offset = total(fitted[:, None], 0) if terms else 0
+
+    def remainder(c: Tensor, tolerance: float) -> Tensor:
+        return (total(c, tolerance) - offset).to(c)
+
+    sampled = model.unbinned() if small else gaussian
+    return replace(sampled, near=fitted, costly_term=remainder if terms else None), gaussian
+
+
+def _skewness(
+    model: EventModel, moments: Sequence[Moments], summary: Summary
+) -> Callable[[Tensor, float], Tensor]:
+    """The unbinned form less its own Gaussian form.
+
+    The unbinned form treats resolution only roughly, but has the right skewness, and that error
+    cancels here. Uncertain yields range too widely, so then only the shapes are compared.
+    """
+    known = model.scale and not any(sample.luminosity_error for sample in model.samples)
     unbinned = model.unbinned()
-    unbinned = replace(
-        unbinned, shapes=unbinned.shapes.new_full((1,), _KNOWN if scale else _UNKNOWN)
-    )
-    idealized = [m.as_in_unbinned(d) for m, d in zip(moments, model.smearings, strict=True)]
-    own_gaussian, power = gaussian_likelihood(idealized, summary, scale), float(unbinned.weight[0])
-
-    def difference(c: Tensor, tolerance: float) -> Tensor:
-        return unbinned.value(c, tolerance) - power * own_gaussian.of_bilinears(c.double())[0]
-
-    offset = difference(fitted[:, None], 0)
-
-    def skewness(c: Tensor, tolerance: float) -> Tensor:
-        return (difference(c, tolerance) - offset).to(c)
-
-    return replace(gaussian, costly_term=skewness), gaussian
+    shapes = torch.full_like(unbinned.shapes, _KNOWN if known else _UNKNOWN)
+    unbinned, power = replace(unbinned, shapes=shapes), float(unbinned.weight[0])
+    pairs = zip(moments, model.smearings, strict=True)
+    idealized = [m.as_in_unbinned(d) for m, d in pairs if known or m.sample.count > 0]
+    gaussian = gaussian_likelihood(idealized, summary, model.scale if known else None)
+    return lambda c, tolerance: unbinned.value(c, tolerance) - power * gaussian.of_bilinears(c)[0]

@@ -108,7 +108,7 @@ class Likelihood(ABC):
 class GaussianLikelihood(Likelihood):
     """−χ²/2 of whitened measurements.
 
-    Their mean is Σ_r design[r] c / (norms[r]·c), or design[0] c if there are no `norms`.
+    Their mean is design[0] c + Σ_r design[r + 1] c / (norms[r]·c).
     `nuisances` holds each one's shift of that mean at 1σ, which the whitening has allowed for.
     """
 
@@ -130,24 +130,22 @@ class GaussianLikelihood(Likelihood):
 
     def residual(self, c: Tensor) -> Tensor:
         means = self.design @ c
-        return self.observed[:, None] - (
-            means if self.norms is None else means / (self.norms @ c)[:, None]
-        ).sum(0)
+        if self.norms is not None:
+            means[1:] /= (self.norms @ c)[:, None]
+        return self.observed[:, None] - means.sum(0)
 
     def of_bilinears(self, c: Tensor) -> tuple[Tensor, Tensor]:
         design, observed = self.design.to(c), self.observed.to(c)[:, None]
+        residual = torch.addmm(observed, design[0], c, alpha=-1)
         if self.norms is None:
-            residual = torch.addmm(observed, design[0], c, alpha=-1)
             return -residual.square().sum(0) / 2, design[0].T @ residual
-        norms = self.norms.to(c)
+        norms, stacked = self.norms.to(c), design[1:].flatten(0, 1)
         inverse = 1 / (norms @ c)[:, None]
-        ratios = (design.flatten(0, 1) @ c).view(*design.shape[:2], -1) * inverse
-        residual = observed - ratios.sum(0)
+        ratios = (stacked @ c).view(len(norms), -1, c.shape[1]) * inverse
+        residual = residual - ratios.sum(0)
         scaled = residual * inverse
-        gradient = design.flatten(0, 1).T @ scaled.flatten(0, 1) - norms.T @ (ratios * scaled).sum(
-            1
-        )
-        return -residual.square().sum(0) / 2, gradient
+        by_ratios = stacked.T @ scaled.flatten(0, 1) - norms.T @ (ratios * scaled).sum(1)
+        return -residual.square().sum(0) / 2, design[0].T @ residual + by_ratios
 
 
 @dataclass(frozen=True)

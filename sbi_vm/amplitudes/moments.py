@@ -1,7 +1,6 @@
 """Sums of functions over the data, and the Gaussian likelihood that they make."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +10,7 @@ from sbi_vm.amplitudes.likelihoods import GaussianLikelihood
 from sbi_vm.amplitudes.samples import RunSample
 from sbi_vm.simulators.vector_meson.response import Folded, Summary, whitener
 
-__all__ = ["Moments", "gaussian_likelihood"]
+__all__ = ["Moments", "gaussian_likelihood", "polarization_term"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,8 @@ class Moments:
     def of(
         cls, sample: RunSample, summary: Summary, c: Tensor, scale: float | None, unsmeared: bool
     ) -> "Moments":
-        c = c * scale**2 if scale else sample.rate(c)
+        yield_is_free = not scale or (sample.luminosity_error and sample.count > 0)
+        c = sample.rate(c) if yield_is_free else c * (scale or 1) ** 2
         folded = sample.response.fold(summary, c, unsmeared)
         positive = sample.weight[sample.weight > 0].double()
         typical = float(positive.square().sum() / positive.sum()) if len(positive) else 1.0
@@ -53,11 +53,16 @@ class Moments:
         sums = summary.total(*sample.subtracted)
         return cls(sample, sums, folded.matrix, covariance, shifts, c, folded, typical)
 
-    def with_scale_errors(self, c: Tensor) -> "Moments":
-        """Add the shifts that the run's luminosity and polarizations make near c."""
-        sample = self.sample
-        changes = {e.name: sample.change(e, sample.rate(c)[:, None])[:, 0] for e in sample.errors}
-        return replace(self, shifts=self.shifts | {n: self.matrix @ d for n, d in changes.items()})
+    def with_scale_errors(self, c: Tensor, scale: float | None, polarization: bool) -> "Moments":
+        """Add the shifts that the luminosity, and perhaps the polarizations, make near c."""
+        shifts, sample = dict(self.shifts), self.sample
+        for error in sample.errors:
+            if error.scales == "luminosity":
+                # From the fit and not from the count, which would favour the low runs.
+                shifts[error.name] = error.size * (scale or 1) ** 2 * self.matrix @ c
+            elif polarization:
+                shifts[error.name] = self.matrix @ (sample.change(error) * sample.rate(c))
+        return replace(self, shifts=shifts)
 
     def as_in_unbinned(self, smearing: Tensor) -> "Moments":
         """The moments that the unbinned likelihood's model would predict."""
@@ -68,40 +73,77 @@ class Moments:
 def gaussian_likelihood(
     runs: Sequence[Moments], summary: Summary, scale: float | None
 ) -> GaussianLikelihood:
-    """The sums over all runs, with each run's yield as well if its luminosity is known."""
+    """The sums over all runs, with each run's yield as well if it has a luminosity."""
+    return _build(runs, summary, scale)[0]
+
+
+def polarization_term(
+    runs: Sequence[Moments], summary: Summary, scale: float | None
+) -> tuple[GaussianLikelihood, Callable[[Tensor], Tensor]]:
+    """The likelihood with exact polarizations, and what marginalizing over them adds to it."""
+    exact, projectors = _build(runs, summary, scale)
+    changes = [
+        (projector @ run.matrix * run.sample.change(error), run.sample)
+        for run, projector in zip(runs, projectors, strict=True)
+        for error in run.sample.errors
+        if error.scales != "luminosity"
+    ]
+
+    def term(c: Tensor) -> Tensor:
+        shifts = [change @ c * s.count / (s.response.yields @ c) for change, s in changes]
+        directions = torch.stack(shifts).permute(2, 0, 1)
+        factor = torch.linalg.cholesky(torch.eye(len(shifts)) + directions @ directions.mT)
+        pulls = directions @ exact.residual(c).T[..., None]
+        gain = torch.linalg.solve_triangular(factor, pulls, upper=False).square().sum((1, 2)) / 2
+        return gain - factor.diagonal(dim1=1, dim2=2).log().sum(1)
+
+    return exact, term
+
+
+def _build(
+    runs: Sequence[Moments], summary: Summary, scale: float | None
+) -> tuple[GaussianLikelihood, list[Tensor]]:
+    """The likelihood, and the map from each run's sums to its whitened measurements."""
     reference = summary.reference
     assert reference is not None
     identity = torch.eye(len(reference), dtype=torch.float64)
-    observed, covariances, designs, norms = [], [], [], []
-    shifts: dict[str, list[Tensor]] = defaultdict(list)
+    keeps, observed, ratios, norms, linear = [], [], [], [], []
     for run, indicator in zip(runs, torch.eye(len(runs)), strict=True):
         # reference·f = 1 for every event, so `reference` picks out the yield.
-        yields = reference @ run.matrix
-        if scale:
-            keep = torch.cat([identity, torch.outer(indicator, reference)])
-            observed.append(keep @ run.sums)
-            designs.append(scale**2 * keep @ run.matrix)
+        yields, count = reference @ run.matrix, torch.outer(indicator, reference)
+        count = count if scale else count[:0]
+        sums = torch.cat([identity, count]) @ run.sums
+        if scale and not (run.sample.luminosity_error and run.sample.count > 0):
+            keep = torch.cat([identity, count])
+            linear.append(keep @ run.matrix)
         else:
-            keep = identity - torch.outer(run.matrix @ run.c / (yields @ run.c), reference)
-            observed.append(run.sums)
-            designs.append(run.sample.count * run.matrix / yields.norm())
+            # The angles are taken at the observed count, so a luminosity touches only the yield.
+            at_count = identity - torch.outer(run.matrix @ run.c / (yields @ run.c), reference)
+            keep = torch.cat([at_count, count])
+            linear.append(torch.cat([0 * identity, count]) @ run.matrix)
+            ratios.append(
+                run.sample.count / yields.norm() * torch.cat([identity, 0 * count]) @ run.matrix
+            )
             norms.append(yields / yields.norm())
-        covariances.append(keep @ run.covariance @ keep.T)
+        keeps.append(keep)
+        observed.append(sums)
+    pairs = list(zip(runs, keeps, strict=True))
+    white = whitener(torch.stack([keep @ run.covariance @ keep.T for run, keep in pairs]).sum(0))
+    shifts: dict[str, Tensor] = {}
+    for run, keep in pairs:
         for name, shift in run.shifts.items():
-            shifts[name].append(keep @ shift)
-    white = whitener(torch.stack(covariances).sum(0))
-    totals = {name: torch.stack(parts).sum(0) for name, parts in shifts.items()}
-    if totals:
+            shifts[name] = shifts.get(name, 0) + keep @ shift
+    if shifts:
         # A second step, because a nuisance can dwarf the statistical errors.
-        directions = white @ torch.stack(list(totals.values()), 1)
+        directions = white @ torch.stack(list(shifts.values()), 1)
         factor = torch.linalg.cholesky(torch.eye(len(white)) + directions @ directions.T)
         white = torch.linalg.solve_triangular(factor, white, upper=False)
-    design = white @ torch.stack(designs)
-    return GaussianLikelihood(
+    likelihood = GaussianLikelihood(
         summary.tier,
         scale,
         white @ torch.stack(observed).sum(0),
-        design.sum(0, keepdim=True) if scale else design,
-        None if scale else torch.stack(norms),
-        {name: white @ shift for name, shift in totals.items()},
+        white @ torch.stack([(scale or 1) ** 2 * torch.stack(linear).sum(0), *ratios]),
+        torch.stack(norms) if norms else None,
+        {name: white @ shift for name, shift in shifts.items()},
     )
+    return likelihood, [white @ keep for keep in keeps]

@@ -130,7 +130,7 @@ def _systematics(result: "Result") -> list[Section]:
     keys = ["bin", "quantity"]
     by_source = result.systematics.pivot_table("syst", keys, "source", sort=False)
     table = result.summary.set_index(keys)[["mean", "stat", "syst"]].join(
-        by_source, rsuffix=" (source)"
+        by_source.add_prefix("from ")
     )
     text = (
         "Each source's largest shift of the mean; syst is their sum in quadrature. "

@@ -67,11 +67,10 @@ class RunSample:
     def luminosity_error(self) -> float:
         return sum(error.size for error in self.errors if error.scales == "luminosity")
 
-    def change(self, error: ScaleError, c: Tensor) -> Tensor:
-        """What a shift of 1σ adds to each column of bilinears."""
+    def change(self, error: ScaleError) -> Tensor:
+        """The relative change of each bilinear when a polarization moves by 1σ."""
         classes = reversal_classes(self.response.tier)
-        scaled = {"luminosity": classes >= 0, "beam": classes % 2 == 1, "target": classes >= 2}
-        return error.size * scaled[error.scales][:, None] * c
+        return error.size * (classes % 2 if error.scales == "beam" else classes // 2)
 
     def rate(self, c: Tensor) -> Tensor:
         """The multiple of c that gives this run's count."""

@@ -39,7 +39,11 @@ def sdme_likelihood(
     design = white @ sdme_weights(epsilon)[[SDME_NAMES.index(name) for name in names]]
     observed = white @ torch.from_numpy(values)
     return GaussianLikelihood(
-        _TIER, None, observed, design[None], cross_section_weights(epsilon)[None]
+        _TIER,
+        None,
+        observed,
+        torch.stack([0 * design, design]),
+        cross_section_weights(epsilon)[None],
     )
 
 

@@ -65,7 +65,7 @@ def _parsed(text: str) -> str:
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Polarization = Annotated[float, Field(ge=-1, le=1)]
-_RelativeError = Annotated[float, Field(ge=0, le=0.3)]
+_RelativeError = Annotated[float, Field(ge=0, le=0.1)]
 _Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 _Source = Annotated[Any, AfterValidator(_source)]
 _Formula = Annotated[str, AfterValidator(_parsed)]
@@ -102,7 +102,7 @@ class RunSettings(_Settings):
     spin_azimuth_degrees: float | None = None
     dilution: Annotated[float, Field(gt=0, le=1)] = 1.0
     state_luminosity: dict[str, _Positive] = {}
-    luminosity_error: _RelativeError = 0.0
+    luminosity_error: Annotated[float, Field(ge=0, le=0.3)] = 0.0
     beam_polarization_error: _RelativeError = 0.0
     target_polarization_error: _RelativeError = 0.0
     dilution_error: _RelativeError = 0.0

@@ -26,7 +26,9 @@ def read_lund(path: Path, particles: Mapping[str, Collection[int]]) -> pd.DataFr
     counts = [int(header[0]) for header in headers]
     event = np.repeat(np.arange(len(headers)), counts)
     table = np.array(lines, float).reshape(-1, _PARTICLE_FIELDS)
-    frame = pd.DataFrame(headers, dtype=float).rename(columns=lambda field: f"header_{field + 1}")
+    shortest = min(map(len, headers))
+    frame = pd.DataFrame([header[:shortest] for header in headers])
+    frame = frame.rename(columns=lambda field: f"header_{field + 1}")
     columns, exclusive = {}, np.ones(len(headers), bool)
     for name, pdg_ids in particles.items():
         chosen = (table[:, _STATUS] == 1) & np.isin(table[:, _PDG_ID], list(pdg_ids))

@@ -62,9 +62,10 @@ def _mixture_of(target: Target, z: Tensor) -> Mixture:
 
 def _has_settled(start: Tensor, first: Tensor, last: Tensor) -> bool:
     """Whether chains have forgotten their start, and their ends no longer drift."""
+    # Signs can be forgotten long before sizes are.
+    start, first, last = (torch.cat([part, part.abs()], 1) for part in (start, first, last))
     start, first, last = ((part - last.mean(0)) / last.std(0) for part in (start, first, last))
-    memory = (start * last).mean(0) / start.std(0)
-    drift = torch.cat([first.mean(0), first.abs().mean(0) - last.abs().mean(0)])
+    memory, drift = (start * last).mean(0) / start.std(0), first.mean(0)
     return bool(memory.max() < _MAX_MEMORY and drift.abs().max() < _MAX_DRIFT)
 
 

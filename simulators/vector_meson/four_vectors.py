@@ -99,6 +99,7 @@ def to_angles(
         "xB": xB,
         "t": from_recoil if "proton" in seen else _square(photon - vector_meson),
         "epsilon": epsilon(Q2, xB, beam[0], lepton_mass),
+        "pT2": _cross(axis, vector_meson[1:]).square().sum(0),
         "mass": _square(vector_meson).sqrt(),
         "missing_energy": total[0] - vector_meson[0] - recoil[0],
         "cos_theta": _dot(_unit(analyser), z).clamp(-1, 1),
