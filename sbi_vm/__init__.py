@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from sbi_vm.amplitudes.generate_lab import generate_lab
     from sbi_vm.amplitudes.network import AmplitudeModel
     from sbi_vm.amplitudes.sdme import fit_sdme
-    from sbi_vm.amplitudes.train import train
-    from sbi_vm.amplitudes.train_surrogate import train_surrogate
+    from sbi_vm.amplitudes.surrogate_training import train_surrogate
+    from sbi_vm.amplitudes.training import train
     from sbi_vm.ddpm import DDPM
     from sbi_vm.diagnostics.calibration import calibrate
     from sbi_vm.diagnostics.comparison import compare
@@ -53,8 +53,8 @@ _MODULES = {
     "generate": "amplitudes.generate",
     "generate_lab": "amplitudes.generate_lab",
     "AmplitudeModel": "amplitudes.network",
-    "train": "amplitudes.train",
-    "train_surrogate": "amplitudes.train_surrogate",
+    "train": "amplitudes.training",
+    "train_surrogate": "amplitudes.surrogate_training",
     "gpd_cff": "gpd.cff",
     "gpd_fit": "gpd.fit",
 }

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from helpers import assert_same_posterior, fit, run_cli
+from helpers import fit, run_cli
 
 import sbi_vm
 from sbi_vm.amplitudes.generate import example_theta, to_frame
@@ -291,6 +291,8 @@ def test_true_hypotheses_pass_and_a_wrong_acceptance_fails_the_closure():
     assert "Closure" in "".join(sbi_vm.fit(experiment(20_000, holed), progress=False).problems)
 
 
+# HEPData's validator leaves its files open.
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:jsonschema.*is deprecated")
 def test_files_for_publication(checked, tmp_path):
     checked.save(tmp_path, hepdata=True)
     assert "<b>efficiency" not in (tmp_path / "report.html").read_text()
@@ -302,6 +304,8 @@ def test_files_for_publication(checked, tmp_path):
     (entry,) = table["dependent_variables"][0]["values"]
     expected = checked.summary.set_index("quantity").loc["sigma_T"]
     assert entry["value"] == pytest.approx(expected["q50"], rel=1e-3)
+    sides = expected[["q16", "q84"]].to_numpy(float) - expected["q50"]
+    assert list(entry["errors"][0]["asymerror"].values()) == pytest.approx(sides, rel=1e-3)
     assert entry["errors"][1]["symerror"] == pytest.approx(expected["syst"], rel=1e-3)
 
     free = tmp_path / "free_sdmes.csv"
@@ -309,7 +313,7 @@ def test_files_for_publication(checked, tmp_path):
         sbi_vm.fit_sdme(source, cross_checks=False, progress=False).bins[0]
         for source in (free, tmp_path / "hepdata/free_sdmes.yaml")
     )
-    assert_same_posterior(from_yaml.draws, from_csv.draws)
+    pd.testing.assert_frame_equal(from_yaml.measured, from_csv.measured, rtol=1e-3)
     refitted = sbi_vm.fit_sdme(free, covariance=free, cross_checks=False).bins[0].draws["r5_00"]
     assert refitted.mean() == pytest.approx(
         checked.bins[0].draws["r5_00"].mean(), abs=0.5 * refitted.std()

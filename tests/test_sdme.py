@@ -82,3 +82,53 @@ def test_users_text_stays_text_in_the_report(table, tmp_path):
     report = (tmp_path / "report.html").read_text()
     assert "<script>" not in report
     assert "&lt;script&gt;" in report
+
+
+HEPDATA_BY_SDME = """\
+#: name: Table 1
+#: description: SDMEs, in two bins
+#: Q**2 [GeV**2],1.0 TO 1.3
+#: $\\epsilon$,0.9
+SDME,Value,stat +,stat -,sys +,sys -
+$r^{04}_{00}$,0.4,0.02,-0.04,5%,-5%
+Re $r^{5}_{10}$,0.15,0.01,-0.01,0.02,-0.02
+"$\\mathrm{Im}\\,r^{2}_{1-1}$",-,,,,
+
+#: Q**2 [GeV**2],2.0
+#: $\\epsilon$,0.8
+SDME,Value,stat +,stat -,sys +,sys -
+$r^1_{1-1}$,0.25,0.03,-0.03,0,0
+"""
+HEPDATA_BY_KINEMATICS = """\
+#: name: Table 2
+$-t$ [GeV^2],$-t$ [GeV^2] LOW,$-t$ [GeV^2] HIGH,R04_00,error +,error -
+0.2,0.1,0.3,0.4,0.02,-0.02
+0.5,0.3,0.7,0.5,0.03,-0.03
+
+$-t$ [GeV^2],$-t$ [GeV^2] LOW,$-t$ [GeV^2] HIGH,Events
+0.2,0.1,0.3,4000
+"""
+
+
+def test_hepdata_tables(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text(HEPDATA_BY_SDME, "utf-8-sig", newline="\r\n")
+    first, second = fit_sdme(path, cross_checks=False).bins
+    assert (first.kinematics, second.kinematics) == (
+        {"Q2": 1.15, "epsilon": 0.9},
+        {"Q2": 2, "epsilon": 0.8},
+    )
+    assert first.measured["value"].to_dict() == {"r04_00": 0.4, "re_r5_10": 0.15}
+    assert first.measured["error"].tolist() == pytest.approx([0.0013**0.5, 0.0005**0.5])
+    assert second.measured.index.tolist() == ["r1_1m1"]
+
+    path.write_text(HEPDATA_BY_KINEMATICS)
+    with pytest.raises(InputError, match="give the option 'epsilon'"):
+        fit_sdme(path)
+    result = fit_sdme(path, epsilon=0.7, cross_checks=False)
+    assert [bin_.kinematics["minus_t"] for bin_ in result.bins] == [0.2, 0.5]
+    assert "not used: Events" in "".join(result.notes)
+
+    path.write_text(HEPDATA_BY_KINEMATICS.replace("R04_00", "Data"))
+    with pytest.raises(InputError, match="no SDME was found"):
+        fit_sdme(path)

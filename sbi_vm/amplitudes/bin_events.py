@@ -1,7 +1,7 @@
 """From one bin's rows to its samples, with slopes in the bin and feed-in from others."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -49,15 +49,15 @@ class Slopes:
     """The cross section within a bin, over its value at `centre`: Q^2a x_B^b exp(c t)."""
 
     names: tuple[str, ...] = ()
-    values: Tensor | None = None
-    centre: Tensor | None = None
+    values: Tensor = field(default_factory=lambda: torch.zeros(0))
+    centre: Tensor = field(default_factory=lambda: torch.zeros(0, 1))
 
     def by_name(self) -> dict[str, float]:
-        values = [] if self.values is None else self.values.tolist()
+        values = self.values.tolist()
         return {f"slope_{name}": value for name, value in zip(self.names, values, strict=True)}
 
     def __call__(self, mc: Columns) -> Tensor | float:
-        if self.values is None or self.centre is None:
+        if not self.names:
             return 1.0
         exponent = self.values @ (_coordinates(mc, self.names, TRUE) - self.centre)
         return exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp()
@@ -139,7 +139,7 @@ class BinRows:
 
     def _split(
         self, run: RunRows, others: Mapping[int, Estimate]
-    ) -> tuple[Columns, list[tuple[Columns, Foreign]]]:
+    ) -> tuple[Columns, Sequence[tuple[Columns, Foreign]]]:
         if "source_bin" not in run.mc:
             return run.mc, []
         source, fed = run.mc["source_bin"].long(), []

@@ -30,7 +30,7 @@ KNOWN_COLUMNS = (
     *("helicity", "target_spin", "beam_polarization", "weight", "radiative_weight", "exclusive"),
 )
 # What each derived column is made from.
-_INPUTS = dict.fromkeys(("epsilon", "W", "nu", "y"), ("Q2", "xB"))
+_INPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("epsilon", "W", "nu", "y"), ("Q2", "xB"))
 _INPUTS |= dict.fromkeys(("t_prime", "pT2"), ("Q2", "xB", "t"))
 _FROM_MOMENTA = (*ANGLES, "Q2", "xB", "t", "mass", "missing_energy")
 

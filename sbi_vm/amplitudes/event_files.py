@@ -208,7 +208,7 @@ class EventFile:
         self, columns: EventColumns, values: dict[str, np.ndarray], bins: np.ndarray
     ) -> None:
         # A bad cell of the file comes first, as the cause of whatever is derived from it.
-        tests = [
+        tests: list[tuple[str, np.ndarray, Any, str]] = [
             (name, columns.raw(name), np.isfinite, NOT_FINITE) for name in sorted(columns.used)
         ]
         for name, column in values.items():
@@ -278,7 +278,7 @@ def _expand(source: Any) -> Iterator[Source]:
     if hasattr(source, "columns"):
         yield source
         return
-    found = {}
+    found: dict[tuple[Path, str | None], str] = {}
     for entry in source if isinstance(source, list) else [source]:
         file, tree = split_tree(Path(entry))
         is_pattern = not file.exists() and bool(set(str(file)) & set("*?["))

@@ -127,7 +127,7 @@ def _load_truth(truth: TruthModel | str | Path, tier: Tier) -> TruthModel:
         function = truth
 
     def model(Q2: torch.Tensor, xB: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
-        amplitudes = torch.as_tensor(function(Q2, xB, t)).cfloat()
+        amplitudes = torch.as_tensor(function(Q2, xB, t)).to(torch.complex64)
         if amplitudes.shape not in ((len(t), 9), (len(t), 18)):
             raise InputError(
                 f"The truth gave shape {tuple(amplitudes.shape)} for {len(t)} events. It must give "

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from scipy.stats import chi2
 from torch import Tensor
 
 from sbi_vm.amplitudes.likelihoods import Likelihood
@@ -32,8 +33,9 @@ from sbi_vm.simulators.vector_meson.signature import distance_from, response_sig
 __all__ = ["AmplitudeModel", "Proposal"]
 
 _SHIPPED = Path(__file__).parents[1] / "data/models"
-_STARTS, _ITERATIONS = 24, 20
+_STARTS, _ITERATIONS = 24, 16
 _MOST_MAXIMA = 6
+_IMPLAUSIBLE = 1e-9
 _NEGLIGIBLE = 8.0  # in log evidence
 
 
@@ -71,8 +73,12 @@ class AmplitudeModel:
         return distance_from(response_signature(detector), self.signatures)
 
     @torch.no_grad()
-    def propose(self, likelihood: Likelihood) -> "Proposal":
-        """The network's posterior for one bin."""
+    def propose(self, likelihood: Likelihood, separation: float = REACH / 2) -> "Proposal":
+        """The network's posterior for one bin.
+
+        Args:
+            separation: maxima closer than this many local widths count as one.
+        """
         if likelihood.tier != self.tier:
             raise InputError(
                 f"The model is for the {self.tier.name} tier, but these runs need "
@@ -85,7 +91,9 @@ class AmplitudeModel:
             [measurement.spectral_start(), random + 0.05 * torch.randn_like(random)], 1
         )
         maxima = LocalFit.at(measurement, measurement.descend(starts, _ITERATIONS))
-        return Proposal(self, likelihood, measurement, _distinct(measurement, maxima), pin)
+        return Proposal(
+            self, likelihood, measurement, _distinct(measurement, maxima, separation), pin
+        )
 
 
 def _measurement(likelihood: Likelihood) -> tuple[Measurement, float]:
@@ -100,14 +108,14 @@ def _measurement(likelihood: Likelihood) -> tuple[Measurement, float]:
     return Measurement(likelihood.tier, root[None].float(), observed[None, None].float()), pin
 
 
-def _distinct(measurement: Measurement, maxima: LocalFit) -> LocalFit:
+def _distinct(measurement: Measurement, maxima: LocalFit, separation: float) -> LocalFit:
     """The weightiest maximum of each neighbourhood."""
     evidence = maxima.log_evidence[0].nan_to_num(-torch.inf)
     order = evidence.argsort(descending=True)
     order = order[evidence[order] >= evidence.max() - _NEGLIGIBLE]
     maxima = maxima[order]
     others = images(measurement.tier, maxima.theta[0])[:, :, None, None]
-    apart = (maxima.whiten(measurement, others).abs().amax(-1).amin(0)[:, 0] > REACH / 2).tolist()
+    apart = (maxima.whiten(measurement, others).abs().amax(-1).amin(0)[:, 0] > separation).tolist()
     kept: list[int] = []
     for index, row in enumerate(apart):
         if all(row[earlier] for earlier in kept):
@@ -127,10 +135,13 @@ class Proposal:
 
     @property
     def familiar(self) -> bool:
-        """Whether the best maximum's features lie within those of the training simulations."""
+        """Whether the best maximum's features and χ² lie within those of the training simulations."""
         features = self.maxima.features[0, 0]
         outside = any(member.x_scaler.outside(features).any() for member in self.model.members)
-        return bool(features.isfinite().all()) and not outside
+        amplitudes = self.model.tier.amplitudes(self.maxima.theta)
+        misfit = -2 * float(self.measurement.log_likelihood(amplitudes).max())
+        plausible = chi2.sf(misfit, int(self.measurement.root.any(-1).sum())) > _IMPLAUSIBLE
+        return bool(features.isfinite().all() and plausible and not outside)
 
     def _shares(self, flattening: float = 1.0) -> Tensor:
         return (flattening * self.maxima.log_evidence[0]).nan_to_num(-1e30).softmax(0)

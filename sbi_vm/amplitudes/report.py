@@ -113,7 +113,7 @@ def _cross_checks(result: "Result") -> list[Section]:
         table = result.rosenbluth.merge(posterior).set_axis(
             ["bin", "quantity", "from the line", "its error", "posterior mean", "sd"], axis=1
         )
-        points = {n: (r.points, *r.line["value"].iloc[:2]) for n, r in separations.items()}
+        points = {n: (r.points, r.line) for n, r in separations.items()}
         text = "From the yields alone, with the acceptance of the amplitude fit."
         found.append(
             Section("Rosenbluth separation", text, figure=rosenbluth_figure(points), table=table)
@@ -161,7 +161,10 @@ def _against_kinematics(result: "Result") -> tuple[pd.DataFrame, str]:
     table = result.summary
     measured = {bin_.number: bin_.measured for bin_ in result.bins if len(bin_.measured)}
     if len(free := result.free_sdmes):
-        measured = {n: part.set_index("sdme")[["value", "stat"]] for n, part in free.groupby("bin")}
+        measured = {
+            n: free[free["bin"] == n].set_index("sdme")[["value", "stat"]]
+            for n in free["bin"].unique()
+        }
     if measured:
         joined = pd.concat(measured).set_axis(["measured", "measured_error"], axis=1)
         table = table.join(joined, on=["bin", "quantity"])

@@ -18,6 +18,8 @@ _CHECKED_DRAWS = 400
 _MIN_EFFICIENCY = 0.02
 # Light maxima get more than their share, so that the correction can weigh them.
 _FLATTENING = 0.5
+# Neighbouring maxima get draws of their own: too wide a start is mended sooner than too narrow.
+_SEPARATION = 2.5
 _UNFAMILIAR = "The bin lies outside the network's training simulations."
 
 
@@ -37,7 +39,9 @@ def auto_posterior(
     if prior.kind != "hierarchical":
         remark = "The network knows only the hierarchical prior."
         return replace(exact_posterior(likelihood, prior), remark=remark)
-    proposal = (model or AmplitudeModel.shipped(likelihood.tier.name)).propose(likelihood)
+    proposal = (model or AmplitudeModel.shipped(likelihood.tier.name)).propose(
+        likelihood, _SEPARATION
+    )
     if not proposal.familiar:
         return replace(exact_posterior(likelihood, prior), remark=_UNFAMILIAR)
     target = AmplitudeTarget(likelihood, prior)

@@ -21,8 +21,9 @@ _KINEMATICS |= dict.fromkeys(("epsilon", "varepsilon", "eps", "ε"), "epsilon") 
 
 
 def _plain(name: Any) -> str:
-    """Without units, LaTeX and letter case."""
-    text = re.sub(r"\[.*\]| IN GEV.*|\\(mathrm|rm|text|operatorname|langle|rangle)", "", str(name))
+    """Without units, LaTeX and letter case, and with a superscript before a subscript."""
+    name = re.sub(r"(_\{?[-−{}\d]+)(\^\{?\d+\}?)", r"\2\1", str(name))
+    text = re.sub(r"\[.*\]| IN GEV.*|\\(mathrm|rm|text|operatorname|langle|rangle)", "", name)
     return re.sub(r"[^\w'+-]|_", "", text.replace("−", "-")).lower()
 
 

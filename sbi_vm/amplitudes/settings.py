@@ -153,7 +153,7 @@ class Analysis(_Settings):
     run: list[RunSettings] = Field(min_length=1, max_length=_MOST_RUNS)
     bins: dict[str, Annotated[list[float], AfterValidator(_rising)]] = {}
     bin: list[dict[str, _Range]] = []
-    variation: list[Variation] = Field([], max_length=_MOST_VARIATIONS)
+    variation: list[Variation] = Field(default=[], max_length=_MOST_VARIATIONS)
     columns: dict[str, str] = {}
     cuts: _Cuts = []
     mass_window: _Range | None = None

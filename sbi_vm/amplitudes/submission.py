@@ -83,14 +83,14 @@ def _table(title: str, description: str, rows: pd.DataFrame, result: "Result") -
         )
         variable.values = kinematics[name].tolist()
         table.add_variable(variable)
-    for name, part in rows.groupby("quantity", sort=False):
-        part = part.set_index("bin").reindex(kinematics.index)
+    for name in rows["quantity"].unique():
+        part = rows[rows["quantity"] == name].set_index("bin").reindex(kinematics.index)
         units = "nb/GeV^2" if str(name).startswith("sigma_") else ""
         units = "(nb/GeV^2)^0.5" if absolute and "amplitudes" in title.split()[:2] else units
         variable = Variable(label(str(name)), is_independent=False, is_binned=False, units=units)
         variable.values = ["-" if pd.isna(value) else value for value in part["value"]]
         stat = Uncertainty("stat", is_symmetric=False)
-        stat.values = list(zip(part["up"].fillna(0), part["down"].fillna(0), strict=True))
+        stat.values = list(zip(part["down"].fillna(0), part["up"].fillna(0), strict=True))
         variable.add_uncertainty(stat)
         if "syst" in part and part["syst"].notna().all():
             syst = Uncertainty("syst")

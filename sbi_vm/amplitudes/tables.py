@@ -1,6 +1,7 @@
 """The tables that a result offers beside its summary."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -95,7 +96,7 @@ def covariance(bins: Sequence[FittedBin]) -> pd.DataFrame:
 def nuisances(bin_: FittedBin) -> pd.DataFrame:
     """Each scale error's pull in this bin, in units of its prior width."""
     means = bin_.nuisance_means.filter(regex="^run")
-    left = [1 - float(bin_.test.nuisances[name].square().sum()) for name in means]
+    left = [1 - float(bin_.test.nuisances[str(name)].square().sum()) for name in means]
     sd = np.sqrt(means.var().to_numpy() + left)
     return pd.DataFrame({"nuisance": means.columns, "pull": means.mean().to_numpy(), "sd": sd})
 
@@ -105,7 +106,7 @@ def free_sdmes(bin_: FittedBin) -> pd.DataFrame:
     free = bin_.cross_checks.free_sdmes
     assert free is not None
     names = free.values.index
-    columns = {
+    columns: dict[str, Any] = {
         **{n: bin_.kinematics[n] for n in ("Q2", "xB", "t", "epsilon") if n in bin_.kinematics},
         "sdme": names,
         "value": free.values,

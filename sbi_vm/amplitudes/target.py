@@ -28,6 +28,10 @@ _RECOIL_NODES = 64
 _REMAINDER_TOLERANCE = 0.07
 
 
+def _norm_pull(z: Tensor) -> Tensor:
+    return z.square().sum(0).log() / (2 * _NORM_TOLERANCE)
+
+
 class AmplitudeTarget:
     """Points are the phase basis, in units of the likelihood's scale."""
 
@@ -58,9 +62,14 @@ class AmplitudeTarget:
         value, gradient = self.likelihood.of_columns(z)
         if self.likelihood.scale is not None:
             return value, gradient
-        squared_norm = z.square().sum(0)
-        pull = squared_norm.log() / (2 * _NORM_TOLERANCE)
-        return value - pull**2 / 2, gradient - z * (pull / (_NORM_TOLERANCE * squared_norm))
+        pull = _norm_pull(z)
+        return value - pull**2 / 2, gradient - z * (pull / (_NORM_TOLERANCE * z.square().sum(0)))
+
+    def log_densities(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        value = self.likelihood.of_bilinears(bilinears_by_column(z, self.tier))[0]
+        return self.log_prior(z)[0], value if self.likelihood.scale else value - _norm_pull(
+            z
+        ) ** 2 / 2
 
     def log_remainder(self, z: Tensor) -> Tensor:
         return self.likelihood.remainder(bilinears_by_column(z, self.tier), _REMAINDER_TOLERANCE)
@@ -88,7 +97,8 @@ class AmplitudeTarget:
             turn = torch.rand(count) < 0.4
             angle = torch.randn(count) * torch.empty(count).uniform_(-5, 0).exp()
             original = self._to_sampler.T @ z
-            turned = to_components(rotate_recoil(from_components(original.T), angle)).T
+            kept, flipped = original.chunk(2)
+            turned = angle.cos() * original + angle.sin() * torch.cat([-flipped, kept])
             # Where U is tiny, its prior allows only a turn that leaves it behind.
             left_behind = self._unnatural[:, None] & (torch.rand(count) < 0.6)
             components = torch.where(turn, torch.where(left_behind, original, turned), components)

@@ -29,7 +29,8 @@ def read_lund(path: Path, particles: Mapping[str, Collection[int]]) -> pd.DataFr
     shortest = min(map(len, headers))
     frame = pd.DataFrame([header[:shortest] for header in headers])
     frame = frame.rename(columns=lambda field: f"header_{field + 1}")
-    columns, exclusive = {}, np.ones(len(headers), bool)
+    columns: dict[str, np.ndarray] = {}
+    exclusive = np.ones(len(headers), bool)
     for name, pdg_ids in particles.items():
         chosen = (table[:, _STATUS] == 1) & np.isin(table[:, _PDG_ID], list(pdg_ids))
         if chosen.any():

@@ -40,10 +40,11 @@ def projection_figure(table: pd.DataFrame, label: Label, corrected: bool = False
     return figure
 
 
-def rosenbluth_figure(bins: Mapping[int, tuple[pd.DataFrame, float, float]]) -> Figure:
+def rosenbluth_figure(bins: Mapping[int, tuple[pd.DataFrame, pd.DataFrame]]) -> Figure:
     """Each bin's points, with the line of its σ_T and σ_L."""
     figure, (axes,) = grid(1, height=3.6)
-    for index, (number, (points, sigma_T, sigma_L)) in enumerate(bins.items()):
+    for index, (number, (points, line)) in enumerate(bins.items()):
+        sigma_T, sigma_L = line["value"][["sigma_T", "sigma_L"]]
         colour, epsilon = f"C{index}", np.linspace(points["epsilon"].min() - 0.05, 1, 10)
         axes.errorbar(
             points["epsilon"], points["value"], points["error"], fmt="o", ms=4, color=colour

@@ -35,7 +35,7 @@ def residual_figure(samples: Mapping[str, pd.DataFrame]) -> Figure:
     for axes, name in zip(panels, first.columns, strict=True):
         low, high = np.quantile(first[name], [0.002, 0.998])
         for label, frame in samples.items():
-            axes.hist(frame[name], 40, (low, high), histtype="step", log=True, label=label)
+            axes.hist(frame[name], 40, range=(low, high), histtype="step", log=True, label=label)
         particle, variable = name.split()
         axes.set_xlabel(f"{particle} " + ("Δp/p" if variable == "p" else f"Δ{variable} (rad)"))
         axes.locator_params("x", nbins=3)

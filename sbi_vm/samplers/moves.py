@@ -27,7 +27,7 @@ class Particles:
 
     @classmethod
     def at(cls, target: Target, z: Tensor, step: Tensor) -> "Particles":
-        return cls(z, target.log_prior(z)[0], target.log_likelihood(z)[0], step)
+        return cls(z, *target.log_densities(z), step)
 
     def __len__(self) -> int:
         return len(self.step)

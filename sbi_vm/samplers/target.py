@@ -26,6 +26,9 @@ class Target(Protocol):
     def log_likelihood(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Value and gradient."""
 
+    def log_densities(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of the last two, which cost far less without their gradients."""
+
     def log_remainder(self, z: Tensor) -> Tensor:
         """A small part of the log likelihood, so costly that only the final draws get it."""
 

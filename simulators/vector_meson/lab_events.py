@@ -91,7 +91,7 @@ class LabGenerator:
         if self.model is None:
             return torch.ones_like(columns["Q2"])
         Q2, xB = columns["Q2"], columns["xB"]
-        c = bilinears(self.model(Q2, xB, columns["t"]).cfloat(), self._tier)
+        c = bilinears(self.model(Q2, xB, columns["t"]).to(torch.complex64), self._tier)
         W = (c.T * basis(self.run.events(columns), self._tier)).sum(0).clamp(min=0)
         volume = 4 * math.pi * math.prod(high - low for low, high in (self.Q2, self.xB, self.t))
         flux = photon_flux(Q2, xB, self.run.beam_energy)

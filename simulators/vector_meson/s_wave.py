@@ -34,5 +34,5 @@ def s_wave_bases(events: Events, tier: Tier) -> Tensor:
 
 def s_wave_intensity(amplitudes: Tensor, s_wave: Tensor, events: Events, tier: Tier) -> Tensor:
     """What each S wave (leading axes) adds to W in each event."""
-    coefficients = s_wave_bilinears(amplitudes.cdouble(), s_wave.double(), tier)
+    coefficients = s_wave_bilinears(amplitudes.to(torch.complex128), s_wave.double(), tier)
     return torch.cat([coefficients @ s_wave_bases(part, tier) for part in events.chunks()], -1)

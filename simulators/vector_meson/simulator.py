@@ -123,7 +123,9 @@ class VectorMesonSimulator:
             s_wave = (
                 self._s_wave * amplitudes.norm(dim=1, keepdim=True) * torch.randn_like(c[0, :, :4])
             )
-            coefficients = s_wave_bilinears(amplitudes.cdouble(), s_wave.double(), self.tier)
+            coefficients = s_wave_bilinears(
+                amplitudes.to(torch.complex128), s_wave.double(), self.tier
+            )
             mean = mean + (coefficients @ self._s_wave_matrix.to(c.device).mT).to(c)
         if not self._background:
             return _draw_sums(c, mean, second)
