@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test tutorials lint install
 
 demo: $(INSTALLED)
 	$(BIN)/sbi-vm demo -o demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+tutorials: $(INSTALLED)
+	$(BIN)/python tutorials/run.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

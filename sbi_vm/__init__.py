@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sbi_vm.errors import InputError
+from sbi_vm.backends import workers
 
 if TYPE_CHECKING:
     from sbi_vm.amplitudes.demo import demo
@@ -38,6 +39,7 @@ __all__ = [
     "train",
     "train_ensemble",
     "train_surrogate",
+    "workers",
 ]
 
 # Imported on first use, because torch and sbi take seconds to load.

@@ -12,7 +12,7 @@ import typer
 import sbi_vm
 from sbi_vm.amplitudes.settings import MesonName, Method, PriorName, TierName, load_analysis
 from sbi_vm.errors import InputError
-from sbi_vm.workers import workers
+from sbi_vm.backends import default_jobs, workers
 
 if TYPE_CHECKING:
     from sbi_vm.amplitudes.result import Result
@@ -26,7 +26,7 @@ app = typer.Typer(
 
 Output = Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="The output folder.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
-Jobs = Annotated[int, typer.Option(min=1, max=4096, help="Worker processes on this machine.")]
+Jobs = Annotated[int | None, typer.Option(min=1, max=4096, help="Processes; by default up to 8.")]
 Scheduler = Annotated[str | None, typer.Option(help="The address of a dask scheduler.")]
 Range = Annotated[tuple[float, float] | None, typer.Option(help="With --format: low and high.")]
 
@@ -127,14 +127,16 @@ def fit(
     prior: Annotated[PriorName | None, typer.Option(help="Overrides the settings.")] = None,
     cross_checks: CrossChecks = True,
     hepdata: HEPData = False,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     scheduler: Scheduler = None,
     seed: Seed = 0,
 ) -> None:
     """Helicity amplitudes in every bin, from events and Monte Carlo."""
     with _plain_errors():
-        load_analysis(analysis)  # fails before the slow imports
-        with workers(jobs, scheduler):
+        settings = load_analysis(analysis)  # fails before the slow imports
+        fits = len(settings.edges) * (1 + len(settings.variation))
+        # A process takes as long to start as a few bins take to fit.
+        with workers(jobs or default_jobs(fits // 4), scheduler):
             result = sbi_vm.fit(
                 analysis,
                 method=method,
@@ -180,12 +182,12 @@ def train(
     members: Annotated[int, typer.Option(help="The size of an ensemble.")] = 1,
     simulations: Annotated[int | None, typer.Option(help="For each member.")] = None,
     epochs: int = 12,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
     scheduler: Scheduler = None,
     seed: Seed = 0,
 ) -> None:
     """Train a model for fit. Run it again after a kill, and it goes on."""
-    with _plain_errors(), workers(jobs, scheduler):
+    with _plain_errors(), workers(jobs or default_jobs(), scheduler):
         sbi_vm.train(
             output,
             tier,

@@ -122,6 +122,10 @@ def test_hepdata_tables(tmp_path):
     assert first.measured["error"].tolist() == pytest.approx([0.0013**0.5, 0.0005**0.5])
     assert second.measured.index.tolist() == ["r1_1m1"]
 
+    from_spreadsheet = HEPDATA_BY_SDME.replace("\nRe", "\n,,\n\nRe").replace(",", ";")
+    path.write_text("A title\n" + from_spreadsheet.replace("0.15", "0,15"))
+    assert fit_sdme(path, cross_checks=False).bins[0].measured.equals(first.measured)
+
     path.write_text(HEPDATA_BY_KINEMATICS)
     with pytest.raises(InputError, match="give the option 'epsilon'"):
         fit_sdme(path)

@@ -30,7 +30,7 @@ def test_the_surrogate_learns_a_detector(tmp_path):
     assert (widths[0] / widths[1] - 1).abs().max() < 0.2
 
     (tmp_path / "truth.py").write_text(
-        "import torch\n\n\ndef amplitudes(Q2, xB, t):\n    return t.exp()[:, None] * torch.eye(9)[1]\n"
+        "import torch\namplitudes = lambda Q2, xB, t: t.exp()[:, None] * torch.eye(9)[1]\n"
     )
     options = ["--detector", tmp_path, "--truth", tmp_path / "truth.py", "--meson", "rho0"]
     assert run_cli("generate", "-o", tmp_path / "out", "--events", 500, *options).exit_code == 0

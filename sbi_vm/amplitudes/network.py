@@ -135,7 +135,7 @@ class Proposal:
 
     @property
     def familiar(self) -> bool:
-        """Whether the best maximum's features and χ² lie within those of the training simulations."""
+        """Whether the best maximum's features and χ² are like those of the training simulations."""
         features = self.maxima.features[0, 0]
         outside = any(member.x_scaler.outside(features).any() for member in self.model.members)
         amplitudes = self.model.tier.amplitudes(self.maxima.theta)

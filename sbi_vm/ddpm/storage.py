@@ -15,6 +15,7 @@ from sbi_vm.ddpm.config import DDPMConfig
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.errors import InputError
 from sbi_vm.io.output import staged
+from sbi_vm.seeding import seeded
 
 __all__ = ["FORMAT_VERSION", "load_estimator", "save_estimator", "support_transform"]
 
@@ -70,13 +71,15 @@ def load_estimator(
         input_shape = torch.Size(description["input_shape"])
         if prior and (prior.batch_shape + prior.event_shape).numel() != input_shape.numel():
             raise ValueError(f"it needs a prior of {input_shape.numel()} parameters")
-        estimator = DiffusionEstimator(
-            DDPMConfig(**description["config"]),
-            input_shape,
-            torch.Size(description["condition_shape"]),
-            support_transform(prior),
-            embedding_net,
-        )
+        # The weights' random start must not move the caller's own stream.
+        with seeded(0):
+            estimator = DiffusionEstimator(
+                DDPMConfig(**description["config"]),
+                input_shape,
+                torch.Size(description["condition_shape"]),
+                support_transform(prior),
+                embedding_net,
+            )
         if not torch.allclose(
             _support_probe(estimator), torch.tensor(description["support_probe"])
         ):

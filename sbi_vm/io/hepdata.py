@@ -2,9 +2,9 @@
 
 import csv
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import yaml
 from sbi_vm.errors import InputError
 
 __all__ = ["Point", "is_hepdata", "read_hepdata"]
+
+_VALUE = re.compile(r"-|[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def is_hepdata(path: str | Path) -> bool:
     if _is_yaml(path) or not Path(path).is_file():
         return _is_yaml(path)
     with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(20).lstrip(' "\r\n').startswith("#:")
+        return re.search(r'^"?#: ', file.read(2000), re.MULTILINE) is not None
 
 
 def read_hepdata(path: str | Path) -> list[Point]:
@@ -48,7 +50,7 @@ def read_hepdata(path: str | Path) -> list[Point]:
         return list(_from_yaml(text) if _is_yaml(path) else _from_csv(text))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from error
-    except (ValueError, KeyError, IndexError, TypeError, yaml.YAMLError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise InputError(
             f"{path}: not one table as HEPData exports it ({error!r}). Download it again, and do "
             "not save it from a spreadsheet."
@@ -88,22 +90,33 @@ def _from_yaml(text: str) -> Iterator[Point]:
                 )
                 for e in entry.get("errors", [])
             ]
-            yield from _point(variable["header"]["name"], context, entry["value"], errors)
+            yield from _point(str(variable["header"]["name"]), context, entry["value"], errors)
 
 
 def _from_csv(text: str) -> Iterator[Point]:
     """Each dependent variable has a block: its qualifiers, a header, and the rows."""
-    lines = csv.reader(text.splitlines())
-    for has_text, block in groupby(lines, lambda cells: any(map(str.strip, cells))):
-        rows = list(block) if has_text else []
-        comments = [cells for cells in rows if cells[0].startswith("#:")]
-        qualifiers = {c[0][2:].strip(): [v for v in c if v][-1] for c in comments if any(c[1:])}
-        header, *rows = [cells for cells in rows if cells not in comments] or [[]]
-        header = [name.strip() for name in header if name.strip()]
-        plus = [column for column, name in enumerate(header) if name.endswith(" +")]
-        dependent = plus[0] - 1 if plus else len(header) - 1
-        independent = [c for c in range(dependent) if not header[c].endswith((" LOW", " HIGH"))]
-        for cells in rows:
-            context = qualifiers | {header[column]: cells[column] for column in independent}
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("`")]
+    separator = next((mark for mark in "\t;" if mark in lines[-1]), ",")
+    qualifiers: dict[str, str] = {}
+    header, in_rows = list[str](), False
+    for line in csv.reader(lines, delimiter=separator):
+        cells = [re.sub(r"^([-+]?\d+),(\d+%?)$", r"\1.\2", cell.strip()) for cell in line]
+        if not any(cells):
+            continue
+        if cells[0].startswith("#") and not any(cells[1:]):
+            cells = cells[0].split(",")
+        is_row = not cells[0].startswith("#") and any(map(_VALUE.fullmatch, cells))
+        if is_row and len(header) > 1:
+            plus = [column for column, name in enumerate(header) if name.endswith(" +")]
+            dependent = plus[0] - 1 if plus else len(header) - 1
+            own = [c for c in range(dependent) if not header[c].endswith((" LOW", " HIGH"))]
+            context = qualifiers | {header[column]: cells[column] for column in own}
             errors = [(header[column][:-2], cells[column : column + 2]) for column in plus]
             yield from _point(header[dependent], context, cells[dependent], errors)
+        elif not is_row:
+            qualifiers = {} if in_rows else qualifiers
+            if not cells[0].startswith("#"):
+                header = list(filter(None, cells))
+            elif any(cells[1:]):
+                qualifiers[cells[0].lstrip("#: ")] = list(filter(None, cells))[-1]
+        in_rows = is_row and len(header) > 1

@@ -5,7 +5,15 @@ from contextlib import contextmanager
 
 from sbi_vm.errors import InputError
 
-__all__ = ["workers"]
+__all__ = ["default_jobs", "workers"]
+
+_MOST_BY_DEFAULT = 8  # login nodes are shared
+
+
+def default_jobs(useful: int = _MOST_BY_DEFAULT) -> int:
+    from joblib import cpu_count
+
+    return max(1, min(cpu_count(), _MOST_BY_DEFAULT, useful))
 
 
 @contextmanager
