@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test tutorials lint install
+.PHONY: demo test tutorials lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/sbi-vm demo -o demo
@@ -12,6 +12,9 @@ test: $(INSTALLED)
 
 tutorials: $(INSTALLED)
 	$(BIN)/python tutorials/run.py
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/speed.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sbi_vm.errors import InputError
 from sbi_vm.backends import workers
+from sbi_vm.errors import InputError
 
 if TYPE_CHECKING:
     from sbi_vm.amplitudes.demo import demo

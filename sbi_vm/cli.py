@@ -11,8 +11,8 @@ import typer
 
 import sbi_vm
 from sbi_vm.amplitudes.settings import MesonName, Method, PriorName, TierName, load_analysis
-from sbi_vm.errors import InputError
 from sbi_vm.backends import default_jobs, workers
+from sbi_vm.errors import InputError
 
 if TYPE_CHECKING:
     from sbi_vm.amplitudes.result import Result

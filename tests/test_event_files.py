@@ -162,6 +162,11 @@ def test_the_wrong_beam_energy_is_named(settings, angles, energy):
         read(changed(as_angles(settings) if angles else settings, beam_energy=energy))
 
 
+def test_a_state_without_a_luminosity_is_named(settings):
+    with pytest.raises(InputError, match=r"\(-1, 0\), which 'state_luminosity' does not list"):
+        read(changed(settings, state_luminosity={"+": 1}))
+
+
 def test_the_wrong_meson_is_named(settings):
     with pytest.raises(InputError, match="meson = 'phi'"):
         read(settings | {"meson": "phi"})

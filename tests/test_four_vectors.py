@@ -61,6 +61,25 @@ def test_round_trips(name, energy, lepton_mass, unseen):
     assert_close(to_momenta(found, MESONS[name], energy, lepton_mass), momenta, atol=1e-6, rtol=0)
 
 
+def test_an_event_of_another_generator():
+    """From sbhawani/vecmeson_generator, whose header gives these values, with the Trento Φ."""
+    momenta = {
+        "electron": (-0.174853, 1.320952, 5.116983),
+        "proton": (0.368567, -0.324358, 0.744122),
+        "plus": (-0.087026, -0.532273, 2.980704),
+        "minus": (-0.106688, -0.464321, 1.758191),
+    }
+    columns = {
+        name: torch.tensor([value])
+        for particle, momentum in momenta.items()
+        for name, value in zip(momentum_names(particle), momentum, strict=True)
+    }
+    found = to_angles(columns, MESONS["phi"], 10.6, ELECTRON)
+    values = [float(found[name]) for name in ("Q2", "t", "xB", "epsilon", *ANGLES)]
+    expected = [3.6177, -0.66804, 0.3629, 0.77598, 0.77976, -1.7668, -1.0534]
+    assert values == pytest.approx(expected, abs=2e-4)
+
+
 def test_a_tilted_beam_changes_nothing():
     _, momenta = random_events(MESONS["rho0"], 160.0, MUON)
     expected = to_angles(momenta, MESONS["rho0"], 160.0, MUON)

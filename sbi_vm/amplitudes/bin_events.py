@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.columns import TRUE
+from sbi_vm.amplitudes.columns import KINEMATICS, TRUE
 from sbi_vm.amplitudes.event_likelihood import EventModel
 from sbi_vm.amplitudes.samples import Foreign, RunSample, ScaleError
 from sbi_vm.errors import InputError
@@ -18,7 +18,6 @@ from sbi_vm.simulators.vector_meson.runs import Columns, Run
 
 __all__ = ["BinRows", "Estimate", "RunRows", "Slopes"]
 
-_VARIABLES = ("Q2", "xB", "t")
 _SIGNIFICANT_CHI2 = 12.0
 _LARGEST_EXPONENT = 6.0
 
@@ -99,10 +98,9 @@ class BinRows:
             ]
             return EventModel(samples, self.absolute)
 
-        flat = model(Slopes())
-        names = tuple(n for n in _VARIABLES if all(self._varies(run, n) for run in self.runs))
+        names = tuple(n for n in KINEMATICS if all(self._varies(run, n) for run in self.runs))
         if not names:
-            return flat, Slopes()
+            return model(Slopes()), Slopes()
         sums = torch.zeros(len(names), dtype=torch.float64)
         counts, variances = torch.zeros(2, len(self.runs), dtype=torch.float64)
         centre = _coordinates({n: torch.tensor([self.kinematics[n]]) for n in names}, names)
@@ -119,14 +117,22 @@ class BinRows:
         )
         # The angular distribution hardly matters to whether there is a slope, so test without it.
         if matcher.step([mc["weight"] for mc in own], matcher.flat)[1] < _SIGNIFICANT_CHI2:
-            return flat, Slopes()
+            return model(Slopes()), Slopes()
         responses = [run.response(mc, self.tier) for run, mc in zip(self.runs, own, strict=True)]
-        c = flat.fitted.float()
-        expected = [
-            torch.cat([c @ response.weighted_basis(rows) for rows in row_chunks(len(response))])
-            for response in responses
-        ]
-        slopes = matcher.solve(expected)
+
+        def matched(c: Tensor) -> Slopes:
+            return matcher.solve(
+                [
+                    torch.cat([c.float() @ r.weighted_basis(rows) for rows in row_chunks(len(r))])
+                    for r in responses
+                ]
+            )
+
+        # ε varies within the bin, so the slopes depend on R, which a fit without them gets wrong.
+        if self.number in others:
+            slopes = matched(next(iter(others[self.number].rates.values())))
+        else:
+            slopes = matched(model(matched(model(Slopes()).fitted)).fitted)
         return model(slopes), slopes
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""What a column's values must be, and the likeliest cause when they are not."""
+"""Which columns a file must have, what their values must be, and the likeliest cause if not."""
 
 import math
 from collections.abc import Callable
@@ -6,14 +6,21 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from sbi_vm.amplitudes.columns import TRUE, EventColumns
+from sbi_vm.amplitudes.columns import ANGLES, KINEMATICS, TRUE, EventColumns
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError
 from sbi_vm.io.tables import Table
 from sbi_vm.simulators.vector_meson.four_vectors import momentum_names
 from sbi_vm.simulators.vector_meson.kinematics import MESONS, PROTON_MASS
 
-__all__ = ["NOT_FINITE", "check_conventions", "check_placeholders", "row_error", "rule_for"]
+__all__ = [
+    "NOT_FINITE",
+    "check_conventions",
+    "check_placeholders",
+    "needed_columns",
+    "row_error",
+    "rule_for",
+]
 
 NOT_FINITE = "It must be a finite number: correct such rows, or set missing_values = [nan]."
 _ROUNDING = 1e-5
@@ -39,6 +46,47 @@ _RULES: dict[str, _Rule] = {
     "helicity": _STATE,
     "target_spin": _STATE,
 }
+
+
+def needed_columns(
+    columns: EventColumns, analysis: Analysis, run: RunSettings, is_mc: bool
+) -> list[str]:
+    """Those that the fit reads, besides the weight. It is an error if a required one is missing."""
+    reasons = dict.fromkeys(
+        ANGLES, "Add it or the lab momenta, or map your own name to it under [columns]."
+    )
+    if "epsilon" not in columns.table:
+        reasons |= dict.fromkeys(("Q2", "xB"), "Give either 'epsilon', or 'Q2' and 'xB'.")
+    if run.target != "unpolarized" and run.target_axis == "beam":
+        reasons |= dict.fromkeys(("Q2", "xB"), "The photon's angle to the target spin needs it.")
+    if run.target == "transverse":
+        reasons["phi_spin"] = (
+            "A transverse target needs it in the data and the MC, or else lab momenta and "
+            "'spin_azimuth_degrees'."
+        )
+    if is_mc and analysis.absolute and not run.generated:
+        reasons["weight"] = "With a 'luminosity', the MC needs weights, or [run.generated]."
+    if not is_mc:
+        helicities, spins = (set(states) for states in zip(*run.states or [(0, 0)], strict=True))
+        polarized = run.beam_polarization or "beam_polarization" in columns.table
+        if polarized and (len(helicities) > 1 or not run.states):
+            reasons["helicity"] = (
+                "Add it, or set beam_polarization = 0. For a beam that is never reversed, "
+                'set state_luminosity = { "+" = 1 }.'
+            )
+        if run.target != "unpolarized" and (len(spins) > 1 or not run.states):
+            reasons["target_spin"] = "A polarized target needs it."
+        if analysis.threshold_envelope:
+            reasons |= dict.fromkeys(KINEMATICS, "The setting 'threshold_envelope' needs it.")
+    for name, reason in reasons.items():
+        columns.require(name, reason)
+    names = [*reasons, "epsilon", *KINEMATICS, "beam_energy", "beam_polarization"]
+    if is_mc:
+        names += [name + TRUE for name in names]
+    else:
+        names += ["helicity", "target_spin"][: 1 + (run.target != "unpolarized")] * bool(run.states)
+        names += [name for name in analysis.edges[0] if name != "minus_t"]
+    return [name for name in dict.fromkeys(names) if columns.is_own(name) and name != "weight"]
 
 
 def rule_for(name: str, columns: EventColumns, run: RunSettings, is_mc: bool) -> _Rule:
@@ -114,7 +162,7 @@ def check_conventions(
                 f"the daughters' mass is typically {mass:.3f} GeV",
                 f"Check meson = '{analysis.meson}' and beam_energy, or set 'mass_window'.",
             )
-    if columns.is_own("y"):
+    if columns.is_own("Q2") and columns.is_own("xB"):
         if (Q2 := typical(columns("Q2"))) > 200 * PROTON_MASS * energy:
             raise refuse(f"column 'Q2' is typically {Q2:.4g}, far beyond the beam's reach", in_mev)
         if "epsilon" not in table and 0 < (y := typical(columns.derive("y").numpy())) < 0.003:

@@ -13,10 +13,11 @@ from sbi_vm.io.tables import Table
 from sbi_vm.simulators.vector_meson import kinematics
 from sbi_vm.simulators.vector_meson.four_vectors import momentum_names, to_angles
 
-__all__ = ["ANGLES", "KNOWN_COLUMNS", "TRUE", "EventColumns"]
+__all__ = ["ANGLES", "KINEMATICS", "KNOWN_COLUMNS", "TRUE", "EventColumns"]
 
 TRUE = "_true"
 ANGLES = ("cos_theta", "phi_decay", "phi_prod")
+KINEMATICS = ("Q2", "xB", "t")
 _AZIMUTHS = ("phi_decay", "phi_prod", "phi_spin")
 _HADRONS = ("proton", "plus", "minus", "zero")
 _MOMENTA = [name for p in ("beam", "electron", *_HADRONS) for name in momentum_names(p)]
@@ -31,7 +32,7 @@ KNOWN_COLUMNS = (
 )
 # What each derived column is made from.
 _INPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("epsilon", "W", "nu", "y"), ("Q2", "xB"))
-_INPUTS |= dict.fromkeys(("t_prime", "pT2"), ("Q2", "xB", "t"))
+_INPUTS |= dict.fromkeys(("t_prime", "pT2"), KINEMATICS)
 _FROM_MOMENTA = (*ANGLES, "Q2", "xB", "t", "mass", "missing_energy")
 
 

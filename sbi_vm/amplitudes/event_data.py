@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sbi_vm.amplitudes.bin_events import BinRows, RunRows
 from sbi_vm.amplitudes.bins import TooFewEventsError
-from sbi_vm.amplitudes.columns import ANGLES, TRUE
-from sbi_vm.amplitudes.event_files import KINEMATICS, EventFile
+from sbi_vm.amplitudes.columns import ANGLES, KINEMATICS, TRUE
+from sbi_vm.amplitudes.event_files import EventFile
 from sbi_vm.amplitudes.samples import ScaleError
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError

@@ -1,9 +1,6 @@
 """From one run's data or MC files to checked columns, bin by bin."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from glob import glob
-from pathlib import Path
+from collections import Counter
 from typing import IO, Any
 
 import numpy as np
@@ -14,21 +11,21 @@ from sbi_vm.amplitudes.column_checks import (
     NOT_FINITE,
     check_conventions,
     check_placeholders,
+    needed_columns,
     row_error,
     rule_for,
 )
-from sbi_vm.amplitudes.columns import ANGLES, KNOWN_COLUMNS, TRUE, EventColumns
+from sbi_vm.amplitudes.columns import KNOWN_COLUMNS, TRUE, EventColumns
 from sbi_vm.amplitudes.mc_weights import GeneratedSample
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.expressions import Expression
-from sbi_vm.io.root import split_tree
-from sbi_vm.io.tables import Source, read_chunks
+from sbi_vm.io.store import RowStore
+from sbi_vm.io.tables import expand, read_chunks
 from sbi_vm.simulators.vector_meson.kinematics import LEPTONS, MESONS
 
-__all__ = ["KINEMATICS", "EventFile"]
+__all__ = ["EventFile"]
 
-KINEMATICS = ("Q2", "xB", "t")
 _ENOUGH_ROWS = 50
 
 
@@ -47,14 +44,13 @@ class EventFile:
     def __init__(
         self, analysis: Analysis, run: RunSettings, number: int, is_mc: bool, store: IO[bytes]
     ) -> None:
-        self._analysis, self._run, self._is_mc, self._store = analysis, run, is_mc, store
+        self._analysis, self._run, self._is_mc, self._store = analysis, run, is_mc, RowStore(store)
         self._edges, self._renames = analysis.edges, _renames(analysis)
         self._cuts = [Expression(text) for text in (*analysis.cuts, *run.cuts)]
         if analysis.mass_window:
             self._cuts.append(Expression("{} <= mass < {}".format(*analysis.mass_window)))
         self._factor = Expression((analysis.mc_weight if is_mc else analysis.data_weight) or "1")
         self._generated = is_mc and run.generated and GeneratedSample(run.generated, analysis, run)
-        self._parts: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._errors: dict[int, InputError] = {}
         self.names: list[str] = []
         self.rows, self.has_helicity = 0, False
@@ -73,53 +69,12 @@ class EventFile:
         known = [*KNOWN_COLUMNS, *named, *(name + TRUE for name in named)]
         particles = {name: [pdg] for name, pdg in MESONS[analysis.meson].final_state.items()}
         particles["electron"] = [sign * LEPTONS[analysis.lepton] for sign in (1, -1)]
-        for one in _expand(source):
+        for one in expand(source):
             for table in read_chunks(one, known, self._renames, self.label, particles, True):
                 self._add(EventColumns(table, analysis, run))
         if not hasattr(source, "columns"):
             self.label = ", ".join(map(str, source if isinstance(source, list) else [source]))
         self._check_states()
-
-    def _needed(self, columns: EventColumns) -> list[str]:
-        run, analysis = self._run, self._analysis
-        reasons = dict.fromkeys(
-            ANGLES, "Add it or the lab momenta, or map your own name to it under [columns]."
-        )
-        if "epsilon" not in columns.table:
-            reasons |= dict.fromkeys(("Q2", "xB"), "Give either 'epsilon', or 'Q2' and 'xB'.")
-        if run.target != "unpolarized" and run.target_axis == "beam":
-            reasons |= dict.fromkeys(
-                ("Q2", "xB"), "The photon's angle to the target spin needs it."
-            )
-        if run.target == "transverse":
-            reasons["phi_spin"] = (
-                "A transverse target needs it in the data and the MC, or else lab momenta and "
-                "'spin_azimuth_degrees'."
-            )
-        if self._is_mc and analysis.absolute and not self._generated:
-            reasons["weight"] = "With a 'luminosity', the MC needs weights, or [run.generated]."
-        if not self._is_mc:
-            helicities, spins = (
-                set(states) for states in zip(*run.states or [(0, 0)], strict=True)
-            )
-            polarized = run.beam_polarization or "beam_polarization" in columns.table
-            if polarized and (len(helicities) > 1 or not run.states):
-                reasons["helicity"] = (
-                    "Add it, or set beam_polarization = 0. For a beam that is never reversed, "
-                    'set state_luminosity = { "+" = 1 }.'
-                )
-            if run.target != "unpolarized" and (len(spins) > 1 or not run.states):
-                reasons["target_spin"] = "A polarized target needs it."
-            if analysis.threshold_envelope:
-                reasons |= dict.fromkeys(KINEMATICS, "The setting 'threshold_envelope' needs it.")
-        for name, reason in reasons.items():
-            columns.require(name, reason)
-        names = [*reasons, "epsilon", *KINEMATICS, "beam_energy", "beam_polarization"]
-        if self._is_mc:
-            names += [name + TRUE for name in names]
-        else:
-            names += [name for name in self._edges[0] if name != "minus_t"]
-        return [name for name in dict.fromkeys(names) if columns.is_own(name) and name != "weight"]
 
     def _evaluate(self, formula: Expression, columns: EventColumns) -> np.ndarray:
         def column(name: str) -> np.ndarray:
@@ -135,7 +90,10 @@ class EventFile:
         return np.broadcast_to(formula(column), len(columns.table))
 
     def _add(self, columns: EventColumns) -> None:
-        table, names = columns.table, self._needed(columns)
+        table, names = (
+            columns.table,
+            needed_columns(columns, self._analysis, self._run, self._is_mc),
+        )
         values = {name: columns(name) for name in names}
         values["weight"] = self._evaluate(self._factor, columns)
         for name in ("weight", *["radiative_weight"] * self._is_mc):
@@ -167,7 +125,7 @@ class EventFile:
             )
         self.names, self.rows = list(values), self.rows + len(table)
         self.has_helicity |= "helicity" in table
-        self._write(np.array(list(values.values()), np.float32), bins)
+        self._store.append(np.array(list(values.values()), np.float32), bins)
 
     def _select(self, columns: EventColumns) -> np.ndarray:
         tests = {f"fail the cut '{c.text}'": self._evaluate(c, columns) != 0 for c in self._cuts}
@@ -249,44 +207,14 @@ class EventFile:
                     "with 'state_luminosity'."
                 )
 
-    def _write(self, values: np.ndarray, bins: np.ndarray) -> None:
-        order = np.argsort(bins.astype(np.int16), kind="stable")
-        counts = np.bincount(bins + 1)
-        for number, rows in enumerate(np.split(order, counts.cumsum()[:-1]), -1):
-            if number >= 0 and len(rows):
-                self._parts[number].append((self._store.seek(0, 2), len(rows)))
-                self._store.write(values.take(rows, 1).data)
-
     def columns(self, bin_number: int) -> dict[str, Tensor]:
         """One bin's rows in the project's conventions, always with `epsilon` and `weight`."""
         if bin_number in self._errors:
             raise self._errors[bin_number]
-        parts = self._parts[bin_number]
-        values, start = np.empty((len(self.names), sum(rows for _, rows in parts)), np.float32), 0
-        for offset, rows in parts:
-            self._store.seek(offset)
-            part = np.frombuffer(self._store.read(4 * rows * len(self.names)), np.float32)
-            values[:, start : (start := start + rows)] = part.reshape(-1, rows)
-        columns = dict(zip(self.names, torch.from_numpy(values), strict=True))
+        columns = dict(zip(self.names, torch.from_numpy(self._store[bin_number]), strict=True))
         for name in {"cos_theta", "cos_theta" + TRUE} & set(columns):
             columns[name].clamp_(-1, 1)
         return columns
-
-
-def _expand(source: Any) -> Iterator[Source]:
-    """Each file that a name, a pattern or a list stands for, once and in order."""
-    if hasattr(source, "columns"):
-        yield source
-        return
-    found: dict[tuple[Path, str | None], str] = {}
-    for entry in source if isinstance(source, list) else [source]:
-        file, tree = split_tree(Path(entry))
-        is_pattern = not file.exists() and bool(set(str(file)) & set("*?["))
-        names = sorted(glob(str(file), recursive=True)) if is_pattern else [str(file)]
-        if not names:
-            raise InputError(f"{file}: no file matches this pattern. Check the path.")
-        found |= {(Path(n).resolve(), tree): f"{n}:{tree}" if tree else n for n in names}
-    yield from found.values()
 
 
 def _renames(analysis: Analysis) -> dict[str, str]:

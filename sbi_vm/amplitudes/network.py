@@ -14,7 +14,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from sbi_vm.amplitudes.likelihoods import Likelihood
+from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, Likelihood
 from sbi_vm.amplitudes.pairs import REACH, choose, images
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.ddpm.storage import FORMAT_VERSION, load_estimator
@@ -141,6 +141,8 @@ class Proposal:
         amplitudes = self.model.tier.amplitudes(self.maxima.theta)
         misfit = -2 * float(self.measurement.log_likelihood(amplitudes).max())
         plausible = chi2.sf(misfit, int(self.measurement.root.any(-1).sum())) > _IMPLAUSIBLE
+        # An unbinned likelihood's expansion has no χ² to go by.
+        plausible |= not isinstance(self.likelihood, GaussianLikelihood)
         return bool(features.isfinite().all() and plausible and not outside)
 
     def _shares(self, flattening: float = 1.0) -> Tensor:

@@ -4,9 +4,11 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from glob import glob
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,7 @@ from sbi_vm.errors import InputError
 from sbi_vm.io.lund import read_lund
 from sbi_vm.io.root import read_root, split_tree
 
-__all__ = ["Source", "Table", "read_chunks", "read_table"]
+__all__ = ["Source", "Table", "expand", "read_chunks", "read_table"]
 
 Source = str | Path | pd.DataFrame
 
@@ -80,6 +82,22 @@ class Table:
             problem = "It must be a finite number: correct or remove such rows."
             raise self.error(name, rows[~np.isfinite(values)], problem)
         return values
+
+
+def expand(source: Any) -> Iterator[Source]:
+    """Each file that a name, a pattern or a list stands for, once and in order."""
+    if hasattr(source, "columns"):
+        yield source
+        return
+    found: dict[tuple[Path, str | None], str] = {}
+    for entry in source if isinstance(source, list) else [source]:
+        file, tree = split_tree(Path(entry))
+        is_pattern = not file.exists() and bool(set(str(file)) & set("*?["))
+        names = sorted(glob(str(file), recursive=True)) if is_pattern else [str(file)]
+        if not names:
+            raise InputError(f"{file}: no file matches this pattern. Check the path.")
+        found |= {(Path(n).resolve(), tree): f"{n}:{tree}" if tree else n for n in names}
+    yield from found.values()
 
 
 def read_table(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from sbi_vm.plots.panels import Label, grid
+from sbi_vm.plots.panels import Label, fixed_grid, grid
 
 __all__ = ["projection_figure", "rosenbluth_figure"]
 
@@ -19,7 +19,7 @@ def projection_figure(table: pd.DataFrame, label: Label, corrected: bool = False
         else ("observed", "error", "predicted")
     )
     groups = table.groupby(["bin", "variable"], sort=False)
-    figure, panels = grid(len(groups), table["variable"].nunique(), height=1.7)
+    figure, panels = fixed_grid(len(groups), table["variable"].nunique(), height=1.7)
     for axes, ((number, variable), rows) in zip(panels, groups, strict=True):
         limit = rows["centre"].iloc[-1] + rows["centre"].diff().iloc[-1] / 2
         axes.stairs(
@@ -28,14 +28,13 @@ def projection_figure(table: pd.DataFrame, label: Label, corrected: bool = False
         axes.errorbar(
             rows["centre"], rows[points], rows[errors], fmt="ko", ms=2.5, lw=1, label="data"
         )
-        axes.set_ylim(bottom=0)
-        axes.tick_params(labelsize=8)
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         if variable == table["variable"].iloc[0]:
             axes.set_ylabel(f"bin {number}: {'density' if corrected else 'events'}")
         if number == table["bin"].iloc[-1]:
             axes.set_xlabel(label(str(variable)))
     figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
+        *panels[0].get_legend_handles_labels(), loc="upper center", ncols=2, frameon=False
     )
     return figure
 

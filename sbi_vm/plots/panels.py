@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import corner
 import numpy as np
@@ -11,16 +11,31 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-__all__ = ["corner_plot", "grid", "trends"]
+__all__ = ["corner_plot", "fixed_grid", "grid", "trends"]
 
 Label = Callable[[str], str]
+Layout = Literal["constrained"] | None
 
 
-def grid(count: int, columns: int = 4, height: float = 2.0) -> tuple[Figure, list[Axes]]:
+def grid(
+    count: int, columns: int = 4, height: float = 2.0, layout: Layout = "constrained"
+) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = Figure(figsize=(max(2.7 * columns, 6), height * rows + 0.6), layout="constrained")
+    figure = Figure(figsize=(max(2.7 * columns, 6), height * rows + 0.6), layout=layout)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def fixed_grid(count: int, columns: int = 4, height: float = 2.0) -> tuple[Figure, list[Axes]]:
+    """With room for a legend above. Many panels draw far faster than with an automatic layout."""
+    figure, panels = grid(count, columns, height, None)
+    figure.set_figheight(figure.get_figheight() + 0.3)
+    width, total = figure.get_size_inches()
+    figure.subplots_adjust(0.8 / width, 0.6 / total, 1 - 0.1 / width, 1 - 0.65 / total, 0.3, 0.42)
+    for axes in panels:
+        axes.locator_params(nbins=4)
+        axes.tick_params(labelsize=8)
+    return figure, panels
 
 
 def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label) -> Figure:
@@ -28,7 +43,7 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
 
     `table` has the columns of a summary, and may add `measured` and `measured_error`.
     """
-    figure, panels = grid(len(names))
+    figure, panels = fixed_grid(len(names))
     series = list(dict.fromkeys(table["series"]))
     step = 0.015 * (np.ptp(table["x"]) or 1)
     for name, axes in zip(names, panels, strict=True):
@@ -43,8 +58,7 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
             axes.axhline(0, color="0.8", lw=0.8, zorder=0)
         if table["x"].nunique() == 1:
             axes.set_xticks(table["x"].unique())
-        axes.set_title(label(name), fontsize=11)
-        axes.tick_params(labelsize=8)
+        axes.set_title(label(name), fontsize=11, y=1)
     figure.supxlabel(x_label)
     keys: dict[str, dict[str, Any]] = {
         key: {"marker": "o", "color": f"C{i}"} for i, key in enumerate(series)
@@ -57,7 +71,7 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
     if "measured" in shown and shown["measured"].notna().any():
         keys["free SDMEs"] = {"marker": "s", "color": "k", "ms": 3}
     handles = [Line2D([], [], ls="", label=key, **style) for key, style in keys.items()]
-    figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(handles=handles, loc="upper center", ncols=4, frameon=False)
     return figure
 
 
