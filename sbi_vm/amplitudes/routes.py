@@ -39,13 +39,13 @@ def auto_posterior(
     if prior.kind != "hierarchical":
         remark = "The network knows only the hierarchical prior."
         return replace(exact_posterior(likelihood, prior), remark=remark)
-    proposal = (model or AmplitudeModel.shipped(likelihood.tier.name)).propose(
-        likelihood, _SEPARATION
-    )
-    if not proposal.familiar:
+    model = model or AmplitudeModel.shipped(likelihood.tier.name)
+    proposal = model.propose(likelihood, _SEPARATION)
+    theta = proposal.sample(NUM_DRAWS // 4, _FLATTENING) if proposal.familiar else None
+    if theta is None or not theta.isfinite().all():
         return replace(exact_posterior(likelihood, prior), remark=_UNFAMILIAR)
     target = AmplitudeTarget(likelihood, prior)
-    corrected = correct(target, target.place(proposal.sample(NUM_DRAWS // 4, _FLATTENING)))
+    corrected = correct(target, target.place(theta))
     if corrected.draws is None:
         remark = "Moves from the network's draws did not settle."
         return replace(
