@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from tqdm.auto import trange
 
@@ -107,7 +108,8 @@ def train_surrogate(
     with seeded(seed):
         detector, features = DetectorSurrogate(), DetectorSurrogate.features(true)
         order = torch.randperm(len(table))
-        held, rows = order.tensor_split([min(len(table) // 5, _MOST_HELD_OUT)])
+        size = min(len(table) // 8, _MOST_HELD_OUT)
+        held, spare, rows = order.tensor_split([size, 2 * size])
         detector.feature_scaler.fit(features[rows])
         detector.residual_scaler.fit(shifts[accepted])
 
@@ -130,6 +132,7 @@ def train_surrogate(
             "Residuals" if progress else None,
         )
         with torch.no_grad():
+            _recalibrate(detector, features[spare], accepted[spare])
             probability, kept = detector.logit(features[held]).sigmoid(), held[accepted[held]]
             scaler = detector.residual_scaler
             drawn = detector.density(features[kept]).sample() * scaler.scale + scaler.centre
@@ -149,7 +152,7 @@ def _optimize(
     label: str | None,
 ) -> None:
     # Few passes over a small sample, which would otherwise be learned by heart.
-    steps = min(steps, 12 * len(rows) // _BATCH + 1)
+    steps = min(steps, 6 * len(rows) // _BATCH + 1)
     optimizer = SOAP(network.parameters(), _RATE, weight_decay=0.1)
     for step in trange(steps, desc=label, disable=not label, delay=0.5):
         optimizer.param_groups[0]["lr"] = _RATE * min((step + 1) / 20, 1 - step / steps)
@@ -157,6 +160,14 @@ def _optimize(
         loss(rows[torch.randint(len(rows), (_BATCH,))]).backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
+
+
+def _recalibrate(detector: DetectorSurrogate, features: Tensor, accepted: Tensor) -> None:
+    """Platt's scaling, on events that the classifier has not seen: it ends up too confident."""
+    line = LogisticRegression().fit(detector.logit(features)[:, None].numpy(), accepted.numpy())
+    weight, bias = detector.classifier[-1].parameters()
+    weight *= float(line.coef_[0, 0])
+    bias.mul_(float(line.coef_[0, 0])).add_(float(line.intercept_[0]))
 
 
 def _projections(variables: Tensor, accepted: Tensor, probability: Tensor) -> pd.DataFrame:

@@ -21,7 +21,9 @@ def acceptance_figure(table: pd.DataFrame) -> Figure:
             rows["x"], rows["sample"], rows["error"], fmt="ko", ms=2.5, lw=1, label="sample"
         )
         axes.plot(rows["x"], rows["surrogate"], label="surrogate")
-        axes.set(xlabel=f"{name}{_UNITS.get(str(name)[-1], '')}", ylim=(0, None))
+        axes.set(
+            xlabel=f"{name}{_UNITS.get(str(name)[-1], '')}", ylim=(0, 1.1 * axes.get_ylim()[1])
+        )
     figure.supylabel("acceptance")
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
