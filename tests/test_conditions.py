@@ -265,7 +265,10 @@ def test_cross_checks(checked):
     free = fitted.cross_checks.free_sdmes
     difference = free.values - truth[list(SDME_NAMES)]
     assert 8 < difference @ np.linalg.solve(free.covariance, difference) < 50
-    assert (np.sqrt(np.diag(free.covariance)) > 0.9 * fitted.draws[list(SDME_NAMES)].std()).all()
+    widths = np.sqrt(np.diag(free.covariance)) / fitted.draws[list(SDME_NAMES)].std()
+    # The amplitudes narrow most SDMEs, but a prior with two scales can widen a few.
+    assert widths.median() > 1
+    assert widths.min() > 0.8
     line = checked.rosenbluth.set_index("quantity")
     assert ((line["value"] - truth[line.index]) / line["error"]).abs().max() < 3.5
     assert fitted.cross_checks.tests["SCHC"].p_value < 1e-20

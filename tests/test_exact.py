@@ -135,7 +135,8 @@ def test_ignoring_resolution_fails_the_same_check():
 @pytest.mark.parametrize("luminosity", [150, 5000])
 def test_small_calibration_study(luminosity):
     pulls = []
-    for theta in AmplitudePrior().sample((12,)):
+    # One truth's pulls are correlated: with 30 truths, the RMS still scatters by 0.08.
+    for theta in AmplitudePrior().sample((30,)):
         likelihood, _ = likelihoods(samples(UNPOLARIZED, theta, luminosity, ToyDetector()))
         draws = exact_posterior(likelihood).theta
         pulls.append((draws.mean(0) - theta) / draws.std(0))

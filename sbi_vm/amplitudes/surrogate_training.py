@@ -166,7 +166,7 @@ def _recalibrate(detector: DetectorSurrogate, features: Tensor, accepted: Tensor
     """Platt's scaling, on events that the classifier has not seen: it ends up too confident."""
     line = LogisticRegression().fit(detector.logit(features)[:, None].numpy(), accepted.numpy())
     weight, bias = detector.classifier[-1].parameters()
-    weight *= float(line.coef_[0, 0])
+    weight.mul_(float(line.coef_[0, 0]))
     bias.mul_(float(line.coef_[0, 0])).add_(float(line.intercept_[0]))
 
 
