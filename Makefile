@@ -14,6 +14,7 @@ tutorials: $(INSTALLED)
 	$(BIN)/python tutorials/run.py
 
 bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/speed.py
 
 lint: $(INSTALLED)
