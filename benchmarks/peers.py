@@ -14,6 +14,7 @@ from iminuit import Minuit
 
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS, helicity_matrices
 from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
+from sbi_vm.simulators.vector_meson.response import Summary
 from sbi_vm.simulators.vector_meson.runs import Run
 
 TIER = TIERS["unpolarized"]
@@ -31,8 +32,7 @@ def _basis(table: dict[str, Any], key: str) -> np.ndarray:
     events = Run(table["beam_energy"], table["beam_polarization"] * (key == "data")).events(columns)
     if key == "data":
         return torch.cat([basis(part, TIER) for part in events.chunks()], 1).double().numpy()
-    parts = zip(events.chunks(), columns["weight"].split(4096), strict=True)
-    return table["luminosity"] * sum((basis(e, TIER) @ w).double().numpy() for e, w in parts)
+    return table["luminosity"] * Summary(TIER).total(events, columns["weight"]).numpy()
 
 
 def _with_positive_signs(theta: np.ndarray) -> np.ndarray:
@@ -80,7 +80,11 @@ def _laddu_model() -> laddu.Model:
     total = 0
     for helicity in (1, -1):
         plus, minus = (1 + epsilon).sqrt() / 2, helicity * (1 - epsilon).sqrt() / 2
-        photon = [-(plus + minus) * laddu.cis(-Phi), epsilon.sqrt(), (plus - minus) * laddu.cis(Phi)]
+        photon = [
+            -(plus + minus) * laddu.cis(-Phi),
+            epsilon.sqrt(),
+            (plus - minus) * laddu.cis(Phi),
+        ]
         share = ((1 + helicity * polarization) / 2).sqrt()
         for parity in helicity_matrices(torch.eye(9).double()):
             terms = [
@@ -102,7 +106,9 @@ def _laddu_dataset(settings: dict[str, Any], key: str) -> laddu.Dataset:
         for table in settings["run"]
     )
     scalars = {name: rows[name].to_numpy(float) for name in _VARIABLES}
-    return laddu.Dataset.from_arrays(p4s={}, scalars=scalars, weights=rows["weight"].to_numpy(float))
+    return laddu.Dataset.from_arrays(
+        p4s={}, scalars=scalars, weights=rows["weight"].to_numpy(float)
+    )
 
 
 def laddu_fit(settings: dict[str, Any]) -> np.ndarray:

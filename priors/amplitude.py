@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from typing import Literal, get_args
 
 import torch
@@ -75,15 +76,22 @@ class AmplitudePrior(Distribution):
                 widths.repeat_interleave(2),
                 concentration or self.tier.num_amplitudes,
             )
+        self.device = torch.device("cpu")
         super().__init__(event_shape=half_widths.shape, validate_args=False)
 
     @property
     def support(self) -> GaugeDomain:
         return self._domain
 
+    def to(self, device: str | torch.device) -> "AmplitudePrior":
+        """A copy whose draws go to this device. Densities follow their argument."""
+        moved = copy(self)
+        moved.device = torch.device(device)
+        return moved
+
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         theta = self.density.sample_parameters(math.prod(sample_shape))
-        return theta.float().reshape(*sample_shape, *self.event_shape)
+        return theta.to(self.device, torch.float32).reshape(*sample_shape, *self.event_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         rows = value.reshape(-1, value.shape[-1])

@@ -34,4 +34,5 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[None]:
     except (OSError, ValueError) as error:
         raise InputError(f"No dask scheduler answers at {scheduler}. Check the address.") from error
     with client, parallel_config("dask", n_jobs=-1):
+        client.wait_for_workers(1)  # a batch queue may not have started any yet
         yield

@@ -1,6 +1,7 @@
 """The `sbi-vm` command. Each subcommand calls one public function."""
 
 import io
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ Output = Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="T
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 Jobs = Annotated[int | None, typer.Option(min=1, max=4096, help="Processes; by default up to 8.")]
 Scheduler = Annotated[str | None, typer.Option(help="The address of a dask scheduler.")]
+Device = Annotated[str, typer.Option(help="For the networks: cpu, or a GPU such as cuda.")]
 Range = Annotated[tuple[float, float] | None, typer.Option(help="With --format: low and high.")]
 
 
@@ -129,9 +131,11 @@ def fit(
     hepdata: HEPData = False,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
+    device: Device = "cpu",
     seed: Seed = 0,
 ) -> None:
-    """Helicity amplitudes in every bin, from events and Monte Carlo."""
+    """Helicity amplitudes from events and Monte Carlo. After a kill, run it again to go on."""
+    checkpoints = output / ".unfinished-fit"
     with _plain_errors():
         settings = load_analysis(analysis)  # fails before the slow imports
         fits = len(settings.edges) * (1 + len(settings.variation))
@@ -143,9 +147,13 @@ def fit(
                 model=model,
                 prior=prior,
                 cross_checks=cross_checks,
+                checkpoints=checkpoints,
+                device=device,
                 seed=seed,
             )
-        _show(result, result.save(output, hepdata=hepdata))
+        folder = result.save(output, hepdata=hepdata)
+        shutil.rmtree(checkpoints)
+        _show(result, folder)
 
 
 @app.command()
@@ -184,6 +192,7 @@ def train(
     epochs: int = 12,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
+    device: Device = "cpu",
     seed: Seed = 0,
 ) -> None:
     """Train a model for fit. Run it again after a kill, and it goes on."""
@@ -195,6 +204,7 @@ def train(
             members=members,
             simulations=simulations,
             epochs=epochs,
+            device=device,
             seed=seed,
         )
     typer.echo(f"Next: sbi-vm fit analysis.toml --model {output}")
@@ -229,14 +239,18 @@ def calibrate(
     ] = None,
     output: Output = Path("results"),
     truths: int = 500,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    device: Device = "cpu",
     seed: Seed = 0,
 ) -> None:
     """Test a posterior's intervals on simulations: SBC, coverage, pulls and TARP."""
     from sbi_vm.ddpm import DDPMPosterior
     from sbi_vm.tasks import load_task
 
-    with _plain_errors():
-        task = load_task(simulator)
+    # A network samples faster than a process starts.
+    with _plain_errors(), workers(jobs or (1 if model else default_jobs(truths // 40)), scheduler):
+        task = load_task(simulator, device)
         posterior = DDPMPosterior.load(model, task.prior) if model else task.exact
         if posterior is None:
             raise InputError(
@@ -256,13 +270,14 @@ def compare(
     output: Output = Path("results"),
     simulations: Annotated[int, typer.Option(min=100)] = 20_000,
     max_seconds: Annotated[float | None, typer.Option(min=0.1, help="For each training.")] = None,
+    device: Device = "cpu",
     seed: Seed = 0,
 ) -> None:
     """Train several estimators on the same simulations, and score them."""
     from sbi_vm.tasks import load_task
 
     with _plain_errors():
-        task = load_task(simulator)
+        task = load_task(simulator, device)
         result = sbi_vm.compare(
             task.prior,
             task.simulator,

@@ -1,19 +1,27 @@
 """Independent tasks, on whichever joblib backend the caller has chosen."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Lock
 from typing import Any, TypeVar
 
 import torch
-from joblib import Parallel, delayed, effective_n_jobs
+from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.parallel import get_active_backend
 from tqdm.auto import tqdm
 
 from sbi_vm.seeding import seeded
 
-__all__ = ["one_thread", "run_tasks"]
+__all__ = ["in_threads", "one_thread", "run_tasks", "stream_tasks"]
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# Torch's default follows OMP_NUM_THREADS, which joblib and dask set for their workers.
+_THREADS = min(torch.get_num_threads(), 4)
+_ONE_TASK_AT_A_TIME = Lock()
 
 
 @contextmanager
@@ -27,9 +35,48 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, with only a few items in memory. `function` must draw no random numbers."""
+    with one_thread(), ThreadPoolExecutor(_THREADS) as pool:
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > _THREADS:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
 def _run(function: Callable[..., Result], stream: tuple[int, ...], task: tuple[Any, ...]) -> Result:
     with one_thread(), seeded(*stream):
         return function(*task)
+
+
+def _run_on_worker(*call: Any) -> Any:
+    # The threads of a dask worker share one random generator.
+    with _ONE_TASK_AT_A_TIME, parallel_config("sequential", n_jobs=1):
+        return _run(*call)
+
+
+def stream_tasks(
+    function: Callable[..., Result],
+    tasks: Iterable[tuple[Any, ...]],
+    streams: Sequence[tuple[int, ...]],
+    description: str | None,
+) -> Iterator[Result]:
+    """`function(*task)` for each task, on one thread and with its own random stream.
+
+    So the results do not depend on the number of workers. Choose those with
+    `joblib.parallel_config`. A progress bar shows if there is a `description`.
+    """
+    _, jobs = get_active_backend()
+    calls = ((function, stream, task) for stream, task in zip(streams, tasks, strict=True))
+    if len(streams) < 2 or jobs in (None, 1):
+        results = (_run(*call) for call in calls)
+    else:
+        jobs = min(effective_n_jobs(jobs), len(streams))
+        parallel = Parallel(max(jobs, 2), return_as="generator", batch_size=1)
+        results = parallel(delayed(_run_on_worker)(*call) for call in calls)
+    yield from tqdm(results, description, len(streams), disable=not description, delay=0.5)
 
 
 def run_tasks(
@@ -38,14 +85,5 @@ def run_tasks(
     streams: Sequence[tuple[int, ...]],
     description: str | None,
 ) -> list[Result]:
-    """`function(*task)` for each task, on one thread and with its own random stream.
-
-    So the results do not depend on the number of workers. Choose those with
-    `joblib.parallel_config`. A progress bar shows if there is a `description`.
-    """
-    backend, jobs = get_active_backend()
-    jobs = min(effective_n_jobs(jobs), max(len(streams), 1))
-    mode = "generator" if backend.supports_return_generator else "list"
-    calls = (delayed(_run)(function, s, task) for s, task in zip(streams, tasks, strict=True))
-    results = Parallel(jobs, return_as=mode)(calls)
-    return list(tqdm(results, description, len(streams), disable=not description, delay=0.5))
+    """All of `stream_tasks` at once."""
+    return list(stream_tasks(function, tasks, streams, description))

@@ -8,14 +8,29 @@ import torch
 
 from sbi_vm.errors import InputError
 
-__all__ = ["seeded"]
+__all__ = ["new_streams", "seeded"]
 
 
 @contextmanager
 def seeded(seed: int, *task: int) -> Iterator[None]:
-    """Give torch an independent stream for each task, such as a bin's number."""
+    """Give torch and NumPy an independent stream for each task, such as a bin's number."""
     if seed < 0:
         raise InputError(f"The seed must be 0 or more, not {seed}.")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(int(np.random.SeedSequence(seed, spawn_key=task).generate_state(1)[0]))
-        yield
+    state = int(np.random.SeedSequence(seed, spawn_key=task).generate_state(1)[0])
+    gpus, before = (
+        range(torch.cuda.device_count() * torch.cuda.is_initialized()),
+        np.random.get_state(),
+    )
+    with torch.random.fork_rng(gpus):
+        torch.manual_seed(state)
+        np.random.seed(state)  # users' simulators often draw from it
+        try:
+            yield
+        finally:
+            np.random.set_state(before)
+
+
+def new_streams(count: int) -> list[tuple[int, int]]:
+    """Arguments of `seeded` for some tasks, which follow from the current stream."""
+    seed = int(torch.randint(2**31, ()))
+    return [(seed, number) for number in range(count)]

@@ -1,14 +1,16 @@
 """A prior and a simulator, chosen by name on the command line."""
 
 import runpy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from sbi.utils.user_input_checks_utils import move_distribution_to_device
 from torch.distributions import Distribution
 
 from sbi_vm.amplitudes.simulator_likelihood import ExactSimulatorPosterior
+from sbi_vm.devices import available_device, device_of
 from sbi_vm.diagnostics.draws import Simulator
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.gpd.linear import ExactBasisPosterior
@@ -32,8 +34,18 @@ class Task:
     exact: Any = None
 
 
-def load_task(name: str) -> Task:
+def load_task(name: str, device: str = "cpu") -> Task:
     """A built-in simulator, or a Python file with `prior`, `simulator` and maybe `exact`."""
+    device, task = available_device(device), _task_named(name)
+    if device == "cpu":
+        return task
+    if name.endswith(".py"):
+        own, home = task.simulator, device_of(task.prior)
+        task = replace(task, simulator=lambda theta: own(theta.to(home)))
+    return replace(task, prior=move_distribution_to_device(task.prior, device))
+
+
+def _task_named(name: str) -> Task:
     if name in TIERS:
         prior, simulator = AmplitudePrior(name), VectorMesonSimulator(name)
         return Task(prior, simulator, ExactSimulatorPosterior(simulator, prior))

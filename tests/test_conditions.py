@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from helpers import fit, run_cli
+from helpers import fit, likelihood_of, run_cli
 
 import sbi_vm
 from sbi_vm.amplitudes.generate import example_theta, to_frame
@@ -171,10 +171,9 @@ def test_polarization_errors_leave_less_to_learn_from_the_asymmetries(luminosity
     settings = experiment(luminosity, tier=tier)
     errors = {"target_polarization_error": 0.1, "dilution_error": 0.1}
     diluted = with_runs(settings, target_polarization=1, dilution=0.8, **errors)
-    plain, wide = (fit(s).bins[0].posterior for s in (settings, diluted))
-    larger = plain.theta.mean(0) * torch.tensor([1] * 9 + [2.5] * 8)
-    points = torch.stack([plain.theta.mean(0), larger])
-    loss = [-p.likelihood.log_prob(points).diff() for p in (plain, wide)]
+    mean = fit(settings).bins[0].posterior.theta.mean(0)
+    points = torch.stack([mean, mean * torch.tensor([1] * 9 + [2.5] * 8)])
+    loss = [-likelihood_of(s).log_prob(points).diff() for s in (settings, diluted)]
     assert 0 < loss[1] < 0.95 * loss[0]
 
 
@@ -182,14 +181,14 @@ def test_polarization_errors_match_a_numerical_integral():
     tier = TIERS["longitudinal"]
     settings = experiment(150_000, tier=tier)
     settings["run"] = settings["run"][2:]
-    posterior = fit(with_runs(settings, target_polarization_error=0.1)).bins[0].posterior
-    exact = fit(settings).bins[0].posterior.likelihood
+    uncertain = with_runs(settings, target_polarization_error=0.1)
+    posterior, exact = fit(uncertain).bins[0].posterior, likelihood_of(settings)
     theta, pulls = posterior.theta[::64], torch.linspace(-5, 5, 201).double()
     c = bilinears(tier.amplitudes(theta / exact.scale), tier).T
     polarized = (torch.arange(54) >= 28)[:, None]
     values = [exact.of_bilinears(c * (1 + 0.1 * z * polarized))[0] - z**2 / 2 for z in pulls]
     expected = torch.stack(values).logsumexp(0)
-    assert (posterior.likelihood.log_prob(theta) - expected).std() < 0.15
+    assert (likelihood_of(uncertain).log_prob(theta) - expected).std() < 0.15
     assert (exact.log_prob(theta) - expected).std() > 0.5
 
 

@@ -1,6 +1,6 @@
 """From one bin's rows to its samples, with slopes in the bin and feed-in from others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor
 from sbi_vm.amplitudes.columns import KINEMATICS, TRUE
 from sbi_vm.amplitudes.event_likelihood import EventModel
 from sbi_vm.amplitudes.samples import Foreign, RunSample, ScaleError
+from sbi_vm.amplitudes.streaming import StreamedResponse
 from sbi_vm.errors import InputError
+from sbi_vm.parallel import in_threads
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.events import select
-from sbi_vm.simulators.vector_meson.intensity import basis, row_chunks
+from sbi_vm.simulators.vector_meson.intensity import basis
 from sbi_vm.simulators.vector_meson.response import Response, Shares, whitener
 from sbi_vm.simulators.vector_meson.runs import Columns, Run
 
@@ -24,7 +26,11 @@ _LARGEST_EXPONENT = 6.0
 
 @dataclass(frozen=True)
 class RunRows:
-    """One run's data and MC in one bin. The MC's `source_bin` is where a row was generated."""
+    """One run's data and MC in one bin. The MC's `source_bin` is where a row was generated.
+
+    Attributes:
+        mc: a `share` of the rows in `mc_parts`, with the weight of them all.
+    """
 
     number: int
     run: Run
@@ -33,9 +39,33 @@ class RunRows:
     luminosity: float
     shares: Shares
     errors: tuple[ScaleError, ...]
+    mc_parts: Iterable[Columns] = ()
+    share: float = 1.0
 
     def response(self, mc: Columns, tier: Tier) -> Response:
         return Response.from_monte_carlo(mc, self.run, tier, self.luminosity, self.shares)
+
+    def own_response(self, tier: Tier, slopes: "Slopes", feeding: Sequence[int]) -> Response:
+        """Of the whole MC, but for the rows that were generated in the `feeding` bins."""
+
+        def of_part(mc: Columns) -> Response:
+            mc = _without(mc, feeding)
+            return self.response({**mc, "weight": mc["weight"] * slopes(mc)}, tier)
+
+        held = of_part(self.mc)
+        if self.share == 1:
+            return held
+        return StreamedResponse(
+            **vars(held), parts=self.mc_parts, of_part=of_part, share=self.share
+        )
+
+
+def _without(mc: Columns, sources: Sequence[int]) -> Columns:
+    """Rows from these bins keep their place, with no weight."""
+    if not sources:
+        return mc
+    foreign = torch.isin(mc["source_bin"], torch.tensor(sources).float())
+    return {**mc, "weight": mc["weight"].masked_fill(foreign, 0)}
 
 
 def _coordinates(columns: Columns, names: Sequence[str], suffix: str = "") -> Tensor:
@@ -56,10 +86,10 @@ class Slopes:
         return {f"slope_{name}": value for name, value in zip(self.names, values, strict=True)}
 
     def __call__(self, mc: Columns) -> Tensor | float:
-        if not self.names:
-            return 1.0
-        exponent = self.values @ (_coordinates(mc, self.names, TRUE) - self.centre)
-        return exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp()
+        return self.at(_coordinates(mc, self.names, TRUE).sub_(self.centre)) if self.names else 1.0
+
+    def at(self, centred: Tensor) -> Tensor:
+        return (self.values @ centred).clamp_(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp_()
 
 
 @dataclass(frozen=True)
@@ -82,19 +112,23 @@ class BinRows:
 
     def model(self, others: Mapping[int, Estimate]) -> tuple[EventModel, Slopes]:
         """Feed-in from the estimated bins is subtracted. Other MC rows count as this bin's own."""
-        own, foreign = zip(*(self._split(run, others) for run in self.runs), strict=True)
+        feeding = [self._feeding(run, others) for run in self.runs]
+        own, foreign = [], []
+        for run, numbers in zip(self.runs, feeding, strict=True):
+            own.append(_without(run.mc, numbers))
+            foreign.append([self._fed_in(run, number, others[number]) for number in numbers])
 
         def model(slopes: Slopes) -> EventModel:
             samples = [
                 RunSample(
                     run.run.events(run.data),
                     run.data["weight"],
-                    run.response({**mc, "weight": mc["weight"] * slopes(mc)}, self.tier),
+                    run.own_response(self.tier, slopes, numbers),
                     run.errors,
                     tuple(part for _, part in fed),
                     run.number,
                 )
-                for run, mc, fed in zip(self.runs, own, foreign, strict=True)
+                for run, numbers, fed in zip(self.runs, feeding, foreign, strict=True)
             ]
             return EventModel(samples, self.absolute)
 
@@ -113,7 +147,11 @@ class BinRows:
                 counts[index] += weight.sum()
                 variances[index] += weight.square().sum()
         matcher = _SlopeMatcher(
-            Slopes(names, torch.zeros(len(names)), centre), own, sums, counts, variances
+            Slopes(names, torch.zeros(len(names)), centre),
+            [[_coordinates(mc, names, s).sub_(centre) for s in ("", TRUE)] for mc in own],
+            sums,
+            counts,
+            variances,
         )
         # The angular distribution hardly matters to whether there is a slope, so test without it.
         if matcher.step([mc["weight"] for mc in own], matcher.flat)[1] < _SIGNIFICANT_CHI2:
@@ -121,12 +159,7 @@ class BinRows:
         responses = [run.response(mc, self.tier) for run, mc in zip(self.runs, own, strict=True)]
 
         def matched(c: Tensor) -> Slopes:
-            return matcher.solve(
-                [
-                    torch.cat([c.float() @ r.weighted_basis(rows) for rows in row_chunks(len(r))])
-                    for r in responses
-                ]
-            )
+            return matcher.solve(list(in_threads(lambda r: r.expected(c), responses)))
 
         # ε varies within the bin, so the slopes depend on R, which a fit without them gets wrong.
         if self.number in others:
@@ -143,22 +176,18 @@ class BinRows:
             len(c[name]) < 2 or bool(c[name].max() > c[name].min()) for c in (run.data, run.mc)
         )
 
-    def _split(
-        self, run: RunRows, others: Mapping[int, Estimate]
-    ) -> tuple[Columns, Sequence[tuple[Columns, Foreign]]]:
-        if "source_bin" not in run.mc:
-            return run.mc, []
-        source, fed = run.mc["source_bin"].long(), []
-        own = torch.ones_like(source, dtype=torch.bool)
-        for number in source.unique().tolist():
-            if number != self.number and number in others and run.number in others[number].rates:
-                rows, other = select(run.mc, (source == number).nonzero()[:, 0]), others[number]
-                own &= source != number
-                reconstructed, true = run.response(rows, self.tier).in_random_states()
-                c = other.rates[run.number].float()
-                W = torch.cat([c @ basis(part, self.tier) for part in true.chunks()])
-                fed.append((rows, Foreign(reconstructed, W * rows["weight"] * other.slopes(rows))))
-        return select(run.mc, own.nonzero()[:, 0]), fed
+    def _feeding(self, run: RunRows, others: Mapping[int, Estimate]) -> list[int]:
+        """The estimated bins from which this run has rows."""
+        sources = run.mc["source_bin"].unique().long().tolist() if "source_bin" in run.mc else []
+        estimated = [number for number in sources if number != self.number and number in others]
+        return [number for number in estimated if run.number in others[number].rates]
+
+    def _fed_in(self, run: RunRows, number: int, other: Estimate) -> tuple[Columns, Foreign]:
+        rows = select(run.mc, (run.mc["source_bin"] == number).nonzero()[:, 0])
+        reconstructed, true = run.response(rows, self.tier).in_random_states()
+        c = other.rates[run.number].float()
+        W = torch.cat([c @ basis(part, self.tier) for part in true.chunks()])
+        return rows, Foreign(reconstructed, W * rows["weight"] * other.slopes(rows))
 
     def estimate(self, model: EventModel, slopes: Slopes, c: Tensor) -> Estimate:
         luminosities = {run.number: run.luminosity for run in self.runs}
@@ -168,10 +197,14 @@ class BinRows:
 
 @dataclass(frozen=True)
 class _SlopeMatcher:
-    """Finds the slopes at which the MC has the data's mean reconstructed kinematics."""
+    """Finds the slopes at which the MC has the data's mean reconstructed kinematics.
+
+    Attributes:
+        coordinates: of each run's MC about the centre, reconstructed and true.
+    """
 
     flat: Slopes
-    mc: Sequence[Columns]
+    coordinates: Sequence[Sequence[Tensor]]
     sums: Tensor
     counts: Tensor
     variances: Tensor
@@ -180,15 +213,14 @@ class _SlopeMatcher:
         """Newton's step, and the χ² of the difference that it removes."""
         residual, size = self.sums.clone(), len(self.sums)
         jacobian, covariance = torch.zeros(2, size, size, dtype=torch.float64)
-        for mc, rows, count, variance in zip(
-            self.mc, expected, self.counts, self.variances, strict=True
+        for (seen, true), rows, count, variance in zip(
+            self.coordinates, expected, self.counts, self.variances, strict=True
         ):
-            share = rows * slopes(mc)
+            share = rows * slopes.at(true)
             share /= share.sum()
-            seen, true = (_coordinates(mc, slopes.names, s) - slopes.centre for s in ("", TRUE))
             mean = (seen * share).sum(1)
             residual -= count * mean
-            seen -= mean[:, None]
+            seen = seen - mean[:, None]
             jacobian += count * ((seen * share) @ true.T)
             covariance += (seen * (variance * share + (count * share) ** 2)) @ seen.T
         white = whitener(covariance)

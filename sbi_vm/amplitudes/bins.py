@@ -1,13 +1,14 @@
 """Fitting bins one by one, so that a bad one never costs the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from sbi_vm.errors import InputError
-from sbi_vm.parallel import run_tasks
+from sbi_vm.io.checkpoints import Checkpoints
+from sbi_vm.parallel import stream_tasks
 
 __all__ = ["SkippedBin", "TooFewEventsError", "describe", "fit_each", "require_one"]
 
@@ -44,26 +45,30 @@ def fit_each(
     fit_bin: Callable[[Any], Fitted],
     stream: tuple[int, ...],
     description: str | None,
+    checkpoints: Checkpoints | None = None,
 ) -> tuple[dict[int, Fitted], list[SkippedBin]]:
     """`fit_bin(load(number))` for each bin. Only `fit_bin` runs on the workers.
 
     Args:
         description: of the progress bar, if there is to be one.
+        checkpoints: finished bins are saved there, and not fitted again.
     """
-
-    def tasks() -> Iterator[tuple[Any, ...]]:
-        return ((fit_bin, _attempt(load, number)) for number in range(len(labels)))
-
-    streams = [(*stream, number) for number in range(len(labels))]
-    outcomes = run_tasks(_attempt, tasks(), streams, description)
-    fitted, skipped = {}, []
-    for number, (label, outcome) in enumerate(zip(labels, outcomes, strict=True)):
+    saved = checkpoints.within(stream) if checkpoints else None
+    found = {number: saved.load(number) if saved else None for number in range(len(labels))}
+    missing = [number for number, bin_ in found.items() if bin_ is None]
+    tasks = ((fit_bin, _attempt(load, number)) for number in missing)
+    outcomes = stream_tasks(_attempt, tasks, [(*stream, n) for n in missing], description)
+    skipped = []
+    for number, outcome in zip(missing, outcomes, strict=True):
         if isinstance(outcome, Exception):
+            label = labels[number]
             message = f"Bin {number}{label and f' ({label})'} was not fitted. {outcome}"
             skipped.append(SkippedBin(number, message, not isinstance(outcome, TooFewEventsError)))
         else:
-            fitted[number] = outcome
-    return fitted, skipped
+            found[number] = outcome
+            if saved:
+                saved.save(number, outcome)
+    return {number: bin_ for number, bin_ in found.items() if bin_ is not None}, skipped
 
 
 def require_one(fitted: dict[int, Fitted], skipped: list[SkippedBin]) -> list[Fitted]:

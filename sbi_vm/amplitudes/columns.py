@@ -92,9 +92,10 @@ class EventColumns:
         return self._from_momenta(suffix)[base].numpy()
 
     def raw(self, name: str) -> np.ndarray:
-        """The file's own numbers."""
+        """The file's own numbers. Single precision is kept, which spares a copy."""
         if name not in self.used:
-            self.used[name] = self.table.numbers(name)
+            single = name in self.table and (column := self.table.frame[name]).dtype == np.float32
+            self.used[name] = column.to_numpy() if single else self.table.numbers(name)
         return self.used[name]
 
     def _read(self, name: str) -> np.ndarray:

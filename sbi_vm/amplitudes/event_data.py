@@ -1,21 +1,25 @@
 """All the files of an analysis, served bin by bin."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from tempfile import SpooledTemporaryFile
+from tempfile import TemporaryFile
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from sbi_vm.amplitudes.bin_events import BinRows, RunRows
 from sbi_vm.amplitudes.bins import TooFewEventsError
 from sbi_vm.amplitudes.columns import ANGLES, KINEMATICS, TRUE
-from sbi_vm.amplitudes.event_files import EventFile
+from sbi_vm.amplitudes.event_files import EventFile, StoredBin
 from sbi_vm.amplitudes.samples import ScaleError
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
+from sbi_vm.amplitudes.streaming import subsample
 from sbi_vm.errors import InputError
+from sbi_vm.io.store import Spill
+from sbi_vm.parallel import in_threads
 from sbi_vm.simulators.vector_meson.response import equal_shares
 from sbi_vm.simulators.vector_meson.runs import Run, tier_of
 
@@ -23,18 +27,22 @@ __all__ = ["EventData", "open_events"]
 
 _MIN_EVENTS = 20
 _MIN_MC_ROWS = 1000
-_MEMORY_BYTES = 2**28  # beyond this, sorted rows wait in a temporary file
+# The MC rows of a bin that stay in memory, for all but the means.
+_HELD_PER_EVENT, _FEWEST_HELD, _MOST_HELD = 3, 300_000, 1_500_000
+_MOST_ROWS_FOR_A_WORKER = 2_500_000
 
 
 @contextmanager
-def open_events(analysis: Analysis) -> Iterator["EventData"]:
-    with ExitStack() as stack:
-        store = stack.enter_context(SpooledTemporaryFile(_MEMORY_BYTES))
-        files = [
-            [EventFile(analysis, run, n, is_mc, store) for n, run in enumerate(analysis.run, 1)]
-            for is_mc in (False, True)
+def open_events(analysis: Analysis, progress: bool = False) -> Iterator["EventData"]:
+    bar = tqdm(desc="Reading", unit=" rows", unit_scale=True, disable=not progress, delay=1)
+    with TemporaryFile() as file:
+        spill, runs = Spill(file), list(enumerate(analysis.run, 1))
+        tasks = [
+            (run, number, is_mc, spill, bar) for is_mc in (False, True) for number, run in runs
         ]
-        yield EventData(analysis, *files)
+        with bar:
+            files = list(in_threads(lambda task: EventFile(analysis, *task), tasks))
+        yield EventData(analysis, files[: len(runs)], files[len(runs) :])
 
 
 class EventData:
@@ -68,15 +76,24 @@ class EventData:
         total, fed = np.sum([file.fed_in for file in self.mc], 0)
         return float(np.max(fed / np.maximum(total, 1e-300)))
 
+    @property
+    def streams(self) -> bool:
+        """Whether bins are too large to send to workers, and must be read where they are."""
+        return sum(file.largest_bin for file in (*self.data, *self.mc)) > _MOST_ROWS_FOR_A_WORKER
+
     def rows(self, number: int) -> BinRows:
-        data = [file.columns(number) for file in self.data]
+        data = [file.stored(number).whole() for file in self.data]
         kinematics = self._kinematics(number, data)
+        stored = [file.stored(number) for file in self.mc]
+        events = sum(len(columns["weight"]) for columns in data)
+        held = np.clip(_HELD_PER_EVENT * events, _FEWEST_HELD, _MOST_HELD) / len(stored)
         runs = []
-        for index, columns in enumerate(data):
-            mc = self.mc[index].columns(number)
-            if mc["weight"].sum() > 0:
-                runs.append(self._run_rows(index, columns, mc))
-            elif len(columns["weight"]):
+        for index, run in enumerate(
+            in_threads(lambda i: self._run_rows(i, data[i], stored[i], held), range(len(data)))
+        ):
+            if run:
+                runs.append(run)
+            elif len(data[index]["weight"]):
                 raise TooFewEventsError(
                     f"{self.mc[index].label} has no rows in it, but {self.data[index].label} has. "
                     "Generate MC that covers the bin."
@@ -102,11 +119,14 @@ class EventData:
             means |= {f"{name}_low": low, f"{name}_high": high}
         return means | {"events": float(weight.sum())}
 
-    def _run_rows(self, index: int, data: dict[str, Tensor], mc: dict[str, Tensor]) -> RunRows:
+    def _run_rows(
+        self, index: int, data: dict[str, Tensor], stored: StoredBin, held: float
+    ) -> RunRows | None:
+        """None if the MC has no weight in the bin."""
         run, settings, states = self._runs[index], self.analysis.run[index], self.data[index].states
         if "beam_polarization" not in data:
-            mc.pop("beam_polarization", None)
-        elif "beam_polarization" not in mc:
+            stored = stored.without("beam_polarization")
+        elif "beam_polarization" not in stored.names:
             # The MC cannot follow each event's value, but the bin's mean gives the same moments.
             mean = data.pop("beam_polarization").mean().nan_to_num()
             run = replace(run, beam_polarization=float(mean))
@@ -117,9 +137,15 @@ class EventData:
         ]
         if "helicity" not in data:
             unknown[0] = 0.0
+        share = float(held / max(len(stored), held))
+        mc = stored.whole() if share == 1 else subsample(stored, share, stored.number)
+        if not mc["weight"].sum() > 0:
+            return None
+        parts = () if share == 1 else stored if self.streams else list(stored)
         luminosity = settings.luminosity or 1 / float(mc["weight"].sum())
         shares = settings.states or equal_shares(run, *unknown)
-        return RunRows(index + 1, run, data, mc, luminosity, shares, _errors(index + 1, settings))
+        errors = _errors(index + 1, settings)
+        return RunRows(index + 1, run, data, mc, luminosity, shares, errors, parts, share)
 
     def notes(self) -> list[str]:
         """What was dropped, and what was assumed."""

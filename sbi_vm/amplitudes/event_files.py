@@ -1,11 +1,14 @@
 """From one run's data or MC files to checked columns, bin by bin."""
 
 from collections import Counter
-from typing import IO, Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from sbi_vm.amplitudes.column_checks import (
     NOT_FINITE,
@@ -20,17 +23,48 @@ from sbi_vm.amplitudes.mc_weights import GeneratedSample
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.expressions import Expression
-from sbi_vm.io.store import RowStore
+from sbi_vm.io.store import RowStore, Spill
 from sbi_vm.io.tables import expand, read_chunks
 from sbi_vm.simulators.vector_meson.kinematics import LEPTONS, MESONS
 
-__all__ = ["EventFile"]
+__all__ = ["EventFile", "StoredBin"]
 
 _ENOUGH_ROWS = 50
 
 
+@dataclass(frozen=True)
+class StoredBin:
+    """One file's rows in one bin, which can be passed over in parts again and again."""
+
+    store: RowStore
+    number: int
+    names: dict[str, int]
+
+    def __len__(self) -> int:
+        return self.store.sizes[self.number]
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        for part in self.store.parts(self.number):
+            # A DataFrame lends its columns read-only, which torch does not take.
+            writable = (np.require(part[index], requirements="W") for index in self.names.values())
+            yield dict(zip(self.names, map(torch.from_numpy, writable), strict=True))
+
+    def whole(self) -> dict[str, Tensor]:
+        columns, start = {name: torch.empty(len(self)) for name in self.names}, 0
+        for part in self:
+            rows = slice(start, start := start + len(part["weight"]))
+            for name, values in part.items():
+                columns[name][rows] = values
+        return columns
+
+    def without(self, name: str) -> "StoredBin":
+        return StoredBin(
+            self.store, self.number, {n: i for n, i in self.names.items() if n != name}
+        )
+
+
 class EventFile:
-    """One table of events, read in parts and sorted by bin into `store`.
+    """One table of events, read in parts and sorted by bin.
 
     Problems with the whole file raise at once, and those with single rows only when their bin is
     asked for.
@@ -42,9 +76,15 @@ class EventFile:
     """
 
     def __init__(
-        self, analysis: Analysis, run: RunSettings, number: int, is_mc: bool, store: IO[bytes]
+        self,
+        analysis: Analysis,
+        run: RunSettings,
+        number: int,
+        is_mc: bool,
+        spill: Spill,
+        bar: tqdm,
     ) -> None:
-        self._analysis, self._run, self._is_mc, self._store = analysis, run, is_mc, RowStore(store)
+        self._analysis, self._run, self._is_mc = analysis, run, is_mc
         self._edges, self._renames = analysis.edges, _renames(analysis)
         self._cuts = [Expression(text) for text in (*analysis.cuts, *run.cuts)]
         if analysis.mass_window:
@@ -59,6 +99,7 @@ class EventFile:
         self.fed_in = np.zeros((2, len(self._edges)))
 
         source = run.mc if is_mc else run.data
+        self._store = RowStore(None if hasattr(source, "columns") else spill)
         self.label = f"the {'MC' if is_mc else 'data'} of run {number}"
         formulas = [
             *self._cuts,
@@ -72,6 +113,7 @@ class EventFile:
         for one in expand(source):
             for table in read_chunks(one, known, self._renames, self.label, particles, True):
                 self._add(EventColumns(table, analysis, run))
+                bar.update(len(table))
         if not hasattr(source, "columns"):
             self.label = ", ".join(map(str, source if isinstance(source, list) else [source]))
         self._check_states()
@@ -85,7 +127,7 @@ class EventFile:
                     f"{columns.table.label}: column 't' is positive, which makes the formula "
                     f"'{formula.text}' ambiguous. Write it with 'minus_t'."
                 )
-            return columns(name)
+            return columns(name).astype(float)
 
         return np.broadcast_to(formula(column), len(columns.table))
 
@@ -125,7 +167,9 @@ class EventFile:
             )
         self.names, self.rows = list(values), self.rows + len(table)
         self.has_helicity |= "helicity" in table
-        self._store.append(np.array(list(values.values()), np.float32), bins)
+        for name in {"cos_theta", "cos_theta" + TRUE} & set(values):
+            values[name] = values[name].clip(-1, 1)
+        self._store.append(list(values.values()), bins)
 
     def _select(self, columns: EventColumns) -> np.ndarray:
         tests = {f"fail the cut '{c.text}'": self._evaluate(c, columns) != 0 for c in self._cuts}
@@ -145,7 +189,7 @@ class EventFile:
         """Each row's bin, or −1 outside them all."""
         numbers, values = np.zeros(len(kept), int), {}
         for name in self._edges[0]:
-            values[name] = columns(name + suffix)
+            values[name] = columns(name + suffix).astype(float)
             if len(bad := np.flatnonzero(kept & ~np.isfinite(values[name]))):
                 raise row_error(columns.table, name + suffix, values[name], bad, NOT_FINITE)
             if name in ("t", "minus_t"):
@@ -173,7 +217,9 @@ class EventFile:
             tests += [(name, column, np.isfinite, NOT_FINITE)] * (name not in columns.table)
             tests.append((name, column, *rule_for(name, columns, self._run, self._is_mc)))
         for name, column, is_valid, why in tests:
-            bad = np.flatnonzero(~is_valid(column))
+            if (valid := is_valid(column)).all():
+                continue
+            bad = np.flatnonzero(~valid)
             for number in set(np.unique(bins[bad])) - {-1, *self._errors}:
                 rows = bad[bins[bad] == number]
                 self._errors[number] = row_error(columns.table, name, column, rows, why)
@@ -207,14 +253,15 @@ class EventFile:
                     "with 'state_luminosity'."
                 )
 
-    def columns(self, bin_number: int) -> dict[str, Tensor]:
+    @property
+    def largest_bin(self) -> int:
+        return max(self._store.sizes.values(), default=0)
+
+    def stored(self, bin_number: int) -> StoredBin:
         """One bin's rows in the project's conventions, always with `epsilon` and `weight`."""
         if bin_number in self._errors:
             raise self._errors[bin_number]
-        columns = dict(zip(self.names, torch.from_numpy(self._store[bin_number]), strict=True))
-        for name in {"cos_theta", "cos_theta" + TRUE} & set(columns):
-            columns[name].clamp_(-1, 1)
-        return columns
+        return StoredBin(self._store, bin_number, {name: i for i, name in enumerate(self.names)})
 
 
 def _renames(analysis: Analysis) -> dict[str, str]:

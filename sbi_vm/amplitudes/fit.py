@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
 import pandas as pd
 import torch
+from joblib import parallel_config
 
 from sbi_vm.amplitudes.bin_events import BinRows, Estimate
 from sbi_vm.amplitudes.bins import SkippedBin, fit_each, require_one
@@ -20,10 +22,13 @@ from sbi_vm.amplitudes.ml import maximum_likelihood
 from sbi_vm.amplitudes.network import AmplitudeModel
 from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.result import Result
+from sbi_vm.amplitudes.resuming import fit_checkpoints
 from sbi_vm.amplitudes.routes import posterior_by
 from sbi_vm.amplitudes.s_wave import without_s_wave
 from sbi_vm.amplitudes.settings import Analysis, Method, PriorName, load_analysis
+from sbi_vm.devices import available_device
 from sbi_vm.errors import InputError, suggestion
+from sbi_vm.io.checkpoints import Checkpoints
 from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
 from sbi_vm.simulators.vector_meson.kinematics import MESONS, t_min
 
@@ -33,6 +38,8 @@ __all__ = ["fit"]
 _NEGLIGIBLE_FEED_IN = 0.005
 _MOST_PASSES = 8
 
+_Fitted = tuple[dict[int, FittedBin], list[SkippedBin]]
+
 
 def fit(
     analysis: str | Path | Mapping[str, Any],
@@ -41,6 +48,8 @@ def fit(
     model: str | Path | None = None,
     prior: PriorName | None = None,
     cross_checks: bool = True,
+    checkpoints: str | Path | None = None,
+    device: str = "cpu",
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
@@ -54,6 +63,8 @@ def fit(
         model: a folder from `train`, in place of the shipped model.
         prior: overrides the prior in the settings.
         cross_checks: also make the tests, free SDMEs, projections and R with flip amplitudes.
+        checkpoints: a folder for finished bins. The same call, after a kill, goes on from them.
+        device: where the network draws. The likelihood stays on the CPU.
     """
     if method not in get_args(Method):
         raise InputError(f"Unknown method '{method}'. {suggestion(method, get_args(Method))}")
@@ -68,15 +79,24 @@ def fit(
         method,
         None if model is None else AmplitudeModel.load(model),
         cross_checks,
+        available_device(device),
     )
-    with open_events(settings) as events:
-        fitted, skipped = _fit_all(events, fitter, seed, "Fitting" if progress else None)
+    weights = [member.state_dict() for member in fitter.network.members] if fitter.network else []
+    options = method, cross_checks, [[w.numpy() for w in state.values()] for state in weights]
+
+    def fit_all(events: EventData, fitter: _BinFitter, label: str) -> _Fitted:
+        saved = fit_checkpoints(checkpoints, events.analysis, options) if checkpoints else None
+        with parallel_config("sequential", n_jobs=1) if events.streams else nullcontext():
+            return _fit_all(events, fitter, seed, label if progress else None, saved)
+
+    with open_events(settings, progress) as events:
+        fitted, skipped = fit_all(events, fitter, "Fitting")
     bins = require_one(fitted, skipped)
 
     varied, fitter = {}, replace(fitter, cross_checks=False)
     for variation in settings.variation:
-        with open_events(settings.varied(variation)) as other:
-            found, failed = _fit_all(other, fitter, seed, variation.name if progress else None)
+        with open_events(settings.varied(variation), progress) as other:
+            found, failed = fit_all(other, fitter, variation.name)
         means = {number: bin_.draws.mean() for number, bin_ in found.items()}
         varied[variation.source or variation.name, variation.name] = pd.DataFrame(means)
         skipped += [
@@ -89,16 +109,22 @@ def fit(
 
 
 def _fit_all(
-    events: EventData, fitter: "_BinFitter", seed: int, description: str | None
-) -> tuple[dict[int, FittedBin], list[SkippedBin]]:
+    events: EventData,
+    fitter: "_BinFitter",
+    seed: int,
+    description: str | None,
+    saved: Checkpoints | None,
+) -> _Fitted:
     """Each pass subtracts the feed-in that the last one predicts, which shrinks its error."""
     feed_in = min(events.feed_in, 0.9)
     passes = math.log(_NEGLIGIBLE_FEED_IN) / math.log(feed_in) if feed_in else 0
     for number in range(min(int(passes), _MOST_PASSES)):
         label = description and f"Feed-in, pass {number + 1}"
-        others, _ = fit_each(events.labels, events.rows, fitter.estimate, (seed, number), label)
+        others, _ = fit_each(
+            events.labels, events.rows, fitter.estimate, (seed, number), label, saved
+        )
         fitter = replace(fitter, others=others)
-    return fit_each(events.labels, events.rows, fitter.fit, (seed,), description)
+    return fit_each(events.labels, events.rows, fitter.fit, (seed,), description, saved)
 
 
 @dataclass(frozen=True)
@@ -109,6 +135,7 @@ class _BinFitter:
     method: Method
     network: AmplitudeModel | None
     cross_checks: bool
+    device: str
     others: dict[int, Estimate] = field(default_factory=dict)
 
     def estimate(self, rows: BinRows) -> Estimate:
@@ -131,7 +158,11 @@ class _BinFitter:
         else:
             t_prime = self._t_prime(rows) if analysis.threshold_envelope else None
             prior = scale_free_prior(likelihood, analysis.prior, t_prime)
-            posterior = posterior_by(self.method, likelihood, prior, self.network)
+            network = self.network or AmplitudeModel.shipped(rows.tier.name)
+            posterior = posterior_by(self.method, likelihood, prior, network.to(self.device))
+        # The costly terms and the `ml` design hold the bin's rows, which must not outlive it.
+        light = test if self.method == "ml" else replace(likelihood, costly_term=None)
+        posterior = replace(posterior, likelihood=light)
         opposite = analysis.sign_convention == "opposite"
         conventions = Conventions(rows.tier, analysis.absolute, analysis.gauge, opposite)
         fitted = FittedBin(

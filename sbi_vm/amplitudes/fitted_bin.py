@@ -73,6 +73,7 @@ class FittedBin:
         checked = replace(self, cross_checks=CrossChecks(**changes))  # type: ignore[arg-type]
         checked.__dict__["best_fit"] = self.best_fit
         _ = checked.summary  # while still on a worker
+        del checked.__dict__["draws"]  # quicker to make again than to send
         return checked
 
     @cached_property

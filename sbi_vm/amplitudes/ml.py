@@ -10,6 +10,8 @@ from torch import Tensor
 from sbi_vm.amplitudes.event_likelihood import EventModel
 from sbi_vm.amplitudes.exact import NUM_DRAWS, BinPosterior
 from sbi_vm.amplitudes.likelihoods import UnbinnedLikelihood
+from sbi_vm.parallel import run_tasks
+from sbi_vm.seeding import new_streams
 
 __all__ = ["maximum_likelihood"]
 
@@ -28,8 +30,10 @@ def maximum_likelihood(model: EventModel, bootstrap: int = 0) -> BinPosterior:
     best, _, _ = min((_minimize(likelihood, start) for start in starts), key=lambda fit: fit[1])
     best, _, covariance = _minimize(likelihood, best, hesse=True)
     if bootstrap:
-        replicas = [_minimize(_resampled(likelihood, model), best)[0] for _ in range(bootstrap)]
-        shifts = (torch.stack(replicas) - best) / bootstrap**0.5
+        sizes = [len(sample.subtracted[1]) for sample in model.samples]
+        tasks = [(likelihood, sizes, best)] * bootstrap
+        replicates = run_tasks(_replicate, tasks, new_streams(bootstrap), None)
+        shifts = (torch.stack(replicates) - best) / bootstrap**0.5
     else:
         values, vectors = torch.linalg.eigh(
             torch.eye(size).double() if covariance is None else covariance
@@ -50,10 +54,10 @@ def maximum_likelihood(model: EventModel, bootstrap: int = 0) -> BinPosterior:
     )
 
 
-def _resampled(likelihood: UnbinnedLikelihood, model: EventModel) -> UnbinnedLikelihood:
+def _replicate(likelihood: UnbinnedLikelihood, run_sizes: list[int], start: Tensor) -> Tensor:
     weight = likelihood.weight * torch.poisson(torch.ones_like(likelihood.weight))
-    parts = weight.split([len(sample.subtracted[1]) for sample in model.samples])
-    return replace(likelihood, weight=weight, counts=torch.stack([part.sum() for part in parts]))
+    counts = torch.stack([part.sum() for part in weight.split(run_sizes)])
+    return _minimize(replace(likelihood, weight=weight, counts=counts), start)[0]
 
 
 def _minimize(

@@ -6,7 +6,8 @@ the maxima of the posterior, and the diffusion draws the shape around each of th
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class AmplitudeModel:
     tier: Tier
     members: Sequence[DiffusionEstimator]
     signatures: Tensor
+    device: str = "cpu"
 
     @classmethod
     def load(cls, folder: str | Path) -> "AmplitudeModel":
@@ -67,6 +69,11 @@ class AmplitudeModel:
     @cache
     def shipped(tier: str) -> "AmplitudeModel":
         return AmplitudeModel.load(_SHIPPED / get_tier(tier).name)
+
+    def to(self, device: str) -> "AmplitudeModel":
+        if device == self.device:
+            return self
+        return replace(self, members=[deepcopy(m).to(device) for m in self.members], device=device)
 
     def distance(self, detector: Detector | Columns) -> float:
         """How far a toy detector, or an MC sample, lies from the nearest training detector."""
@@ -136,7 +143,7 @@ class Proposal:
     @property
     def familiar(self) -> bool:
         """Whether the best maximum's features and χ² are like those of the training simulations."""
-        features = self.maxima.features[0, 0]
+        features = self.maxima.features[0, 0].to(self.model.device)
         outside = any(member.x_scaler.outside(features).any() for member in self.model.members)
         amplitudes = self.model.tier.amplitudes(self.maxima.theta)
         misfit = -2 * float(self.measurement.log_likelihood(amplitudes).max())
@@ -160,7 +167,8 @@ class Proposal:
         tier, draws = self.model.tier, []
         for index, member, size in self._groups(count, self._shares(flattening)):
             fit = self.maxima[torch.tensor([index])]
-            white = member.sample(torch.Size([size]), fit.features[0])[:, None]
+            features = fit.features[0].to(self.model.device)
+            white = member.sample(torch.Size([size]), features)[:, None].cpu()
             options = images(tier, fit.unwhiten(self.measurement, white))
             chosen = choose(options, self.measurement.log_likelihood(tier.amplitudes(options)))
             draws.append(chosen.flatten(0, -2))
@@ -173,7 +181,8 @@ class Proposal:
         tier, shares, weights = self.model.tier, self._shares(), []
         for index, member, size in self._groups(count, shares):
             fit = self.maxima[torch.tensor([index])]
-            white, log_q = member.sample_and_log_prob(torch.Size([size]), fit.features[0])
+            features = fit.features[0].to(self.model.device)
+            white, log_q = map(Tensor.cpu, member.sample_and_log_prob(torch.Size([size]), features))
             options = images(tier, fit.unwhiten(self.measurement, white[:, None]))
             folding = (-fit.whiten(self.measurement, options).square().sum(-1) / 2).log_softmax(0)
             options = options[:, :, 0, 0].double()

@@ -60,8 +60,8 @@ class RunSample:
     @cached_property
     def variance(self) -> float:
         """Of the count less its prediction, with the MC's share for isotropic decays."""
-        shares = self.response.weight / self.response.weight.sum()
-        return float(self.subtracted[1].square().sum() + self.count**2 * shares.square().sum())
+        from_mc = self.count**2 * self.response.relative_variance
+        return float(self.subtracted[1].square().sum()) + from_mc
 
     @property
     def luminosity_error(self) -> float:

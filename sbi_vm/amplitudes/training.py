@@ -19,6 +19,7 @@ from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.ddpm.storage import FORMAT_VERSION, save_estimator, support_transform
 from sbi_vm.ddpm.training import Plan
 from sbi_vm.ddpm.training import train as train_estimator
+from sbi_vm.devices import available_device
 from sbi_vm.errors import InputError
 from sbi_vm.io.output import load_tensors, save_tensors, staged
 from sbi_vm.parallel import run_tasks
@@ -46,6 +47,7 @@ def train(
     members: int = 1,
     simulations: int | None = None,
     epochs: int = 12,
+    device: str = "cpu",
     seed: int = 0,
     progress: bool = True,
 ) -> Path:
@@ -57,8 +59,9 @@ def train(
         tier: "unpolarized" by default.
         analysis: train on the runs and the MC of these settings, not on the detector family.
         members: the size of an ensemble. Each member has its own simulations.
+        device: where the networks train.
     """
-    output, roots = Path(output), None
+    output, roots, device = Path(output), None, available_device(device)
     if analysis is None:
         chosen = get_tier(tier or "unpolarized")
         streams = [(seed, 0, number) for number in range(_SIGNATURES)]
@@ -93,7 +96,7 @@ def train(
 
     missing_members = [m for m in range(members) if not (parts / f"member_{m}/model.json").exists()]
     jobs = [
-        ([shards[m, s] for s in range(len(sizes))], parts / f"member_{m}", epochs, progress)
+        ([shards[m, s] for s in range(len(sizes))], parts / f"member_{m}", epochs, device, progress)
         for m in missing_members
     ]
     run_tasks(_train_member, jobs, [(seed, 2, m) for m in missing_members], None)
@@ -148,14 +151,16 @@ def _simulate(path: Path, tier: Tier, roots: Tensor | None, count: int) -> None:
     save_tensors(path, {"white": white, "features": features})
 
 
-def _train_member(shards: list[Path], folder: Path, epochs: int, progress: bool) -> None:
+def _train_member(
+    shards: list[Path], folder: Path, epochs: int, device: str, progress: bool
+) -> None:
     loaded = [load_tensors(path)[0] for path in shards]
     white, features = (
-        torch.cat([part.pop(key) for part in loaded]) for key in ("white", "features")
+        torch.cat([part.pop(key) for part in loaded]).to(device) for key in ("white", "features")
     )
     estimator = DiffusionEstimator(
         _CONFIG, white.shape[1:], features.shape[1:], support_transform(None)
-    )
+    ).to(device)
     estimator.fit_scalers(white, features)
     plan = Plan(_CONFIG.batch_size, _CONFIG.learning_rate, epochs, None, 0.1, 1.0, None)
     train_estimator(estimator, white, features, plan, progress, folder.with_suffix(".checkpoint"))

@@ -13,6 +13,7 @@ from torch.distributions.transforms import IndependentTransform
 
 from sbi_vm.ddpm.config import DDPMConfig
 from sbi_vm.ddpm.estimator import DiffusionEstimator
+from sbi_vm.devices import device_of
 from sbi_vm.errors import InputError
 from sbi_vm.io.output import staged
 from sbi_vm.seeding import seeded
@@ -79,9 +80,9 @@ def load_estimator(
                 torch.Size(description["condition_shape"]),
                 support_transform(prior),
                 embedding_net,
-            )
+            ).to(device_of(prior))
         if not torch.allclose(
-            _support_probe(estimator), torch.tensor(description["support_probe"])
+            _support_probe(estimator).cpu(), torch.tensor(description["support_probe"])
         ):
             raise ValueError("it was trained on a prior with another support")
         load_model(estimator, folder / "model.safetensors")

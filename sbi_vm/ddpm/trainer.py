@@ -75,7 +75,7 @@ class DDPM(PosteriorEstimatorTrainer):
             x.shape[1:],
             self._transform,
             deepcopy(self._embedding_net),
-        )
+        ).to(theta.device)
         estimator.fit_scalers(theta, x)
         return estimator
 

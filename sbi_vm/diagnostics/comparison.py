@@ -16,7 +16,7 @@ from torch.distributions import Distribution
 from tqdm.auto import tqdm
 
 from sbi_vm.diagnostics.calibration import Calibration
-from sbi_vm.diagnostics.draws import Simulator, draw, parameter_names, simulate
+from sbi_vm.diagnostics.draws import Simulator, draw, draw_batch, parameter_names, simulate
 from sbi_vm.diagnostics.estimators import ESTIMATORS, TrainerFactory, train_within
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.output import staged
@@ -95,7 +95,7 @@ def compare(
     if not estimators or not 0 < num_observations <= num_truths:
         raise InputError("Give at least one estimator, and from 1 to num_truths observations.")
     with seeded(seed):
-        theta, x = simulate(simulator, prior.sample((num_simulations,)))
+        theta, x = simulate(simulator, prior.sample((num_simulations,)), progress)
         truths, observed = simulate(simulator, prior.sample((num_truths,)))
         scored = observed[:num_observations]
         reference = None if exact is None else draw(exact, scored, _SCORED_DRAWS, progress).float()
@@ -110,10 +110,12 @@ def compare(
             training_seconds = time.perf_counter() - start
             posterior = posteriors[name] = trainer.build_posterior()
             start = time.perf_counter()
-            draws = torch.cat([draw(posterior, one[None], _SCORED_DRAWS) for one in scored], 1)
+            draws = torch.cat(
+                [draw_batch(posterior, one[None], _SCORED_DRAWS) for one in scored], 1
+            )
             sampling_seconds = (time.perf_counter() - start) / len(scored)
             many = draw(posterior, observed, _COVERAGE_DRAWS)
-        calibration = Calibration(truths, many, parameter_names(prior, truths.shape[1]))
+        calibration = Calibration(truths.cpu(), many, parameter_names(prior, truths.shape[1]))
         rows[name] = {
             **({} if reference is None else against_exact(draws, reference)),
             "coverage": float(calibration.coverage().mean()),

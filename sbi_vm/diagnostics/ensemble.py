@@ -1,6 +1,7 @@
 """Ensembles of posteriors, and where their variance comes from."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from torch.distributions import Distribution
 
 from sbi_vm.ddpm import DDPM
 from sbi_vm.diagnostics.draws import Simulator, draw, parameter_names, simulate
+from sbi_vm.parallel import run_tasks
 from sbi_vm.seeding import seeded
 
 __all__ = ["Ensemble", "train_ensemble"]
@@ -78,9 +80,10 @@ def train_ensemble(
         inference.append_simulations(theta, x).train(**train_options)
         return inference.build_posterior()
 
-    members = []
+    tasks = []
     for sample in range(samples):
         with seeded(seed, sample):
-            pairs = simulate(simulator, prior.sample((num_simulations,)))
-            members.append([member(*pairs) for _ in range(initializations)])
-    return Ensemble(members)
+            tasks += [simulate(simulator, prior.sample((num_simulations,)))] * initializations
+    streams = [(seed, *divmod(number, initializations)) for number in range(len(tasks))]
+    trained = iter(run_tasks(member, tasks, streams, None))
+    return Ensemble([list(islice(trained, initializations)) for _ in range(samples)])

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from functools import partial
 from typing import Any
 
 from sbi.inference import FMPE, NPE, NPSE
@@ -14,18 +13,23 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from sbi_vm.ddpm.trainer import DDPM, SilentTracker
+from sbi_vm.devices import device_of
 
 __all__ = ["ESTIMATORS", "TrainerFactory", "train_within"]
 
 TrainerFactory = Callable[[Distribution], Any]
 
-_QUIET = {"tracker": SilentTracker(), "show_progress_bars": False}
+
+def _quiet(prior: Distribution) -> dict[str, Any]:
+    return {"device": device_of(prior), "tracker": SilentTracker(), "show_progress_bars": False}
+
+
 ESTIMATORS: dict[str, TrainerFactory] = {
-    "ddpm": partial(DDPM, show_progress_bars=False),
-    "maf": lambda prior: NPE(prior, MAFConfig(), **_QUIET),
-    "nsf": lambda prior: NPE(prior, NSFConfig(), **_QUIET),
-    "fmpe": partial(FMPE, **_QUIET),
-    "npse": partial(NPSE, **_QUIET),
+    "ddpm": lambda prior: DDPM(prior, device=device_of(prior), show_progress_bars=False),
+    "maf": lambda prior: NPE(prior, MAFConfig(), **_quiet(prior)),
+    "nsf": lambda prior: NPE(prior, NSFConfig(), **_quiet(prior)),
+    "fmpe": lambda prior: FMPE(prior, **_quiet(prior)),
+    "npse": lambda prior: NPSE(prior, **_quiet(prior)),
 }
 
 

@@ -1,12 +1,11 @@
 """One reader for every table that users bring."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from glob import glob
 from io import BytesIO
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ Source = str | Path | pd.DataFrame
 
 _SEPARATORS = (",", ";", "\t", "|", r"\s+")
 _HEADER_SEARCH_LINES = 200
-_CHUNK_ROWS = 2**19
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2**19, 2**24
 # A spreadsheet's error values start with # too, and are data.
 _COMMENT_LINE = re.compile(r"\n *#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?).*")
 
@@ -129,8 +128,10 @@ def read_chunks(
     """
     spellings = {name.lower(): name for name in known}
     spellings |= {theirs.strip().lower(): ours for theirs, ours in (renames or {}).items()}
+    frames: Iterator[pd.DataFrame]
     if isinstance(source, pd.DataFrame):
-        label, frames = frame_label, iter([source])
+        starts = range(0, max(len(source), 1), _CHUNK_ROWS)
+        label, frames = frame_label, (source.iloc[row : row + _CHUNK_ROWS] for row in starts)
     else:
 
         def wanted(name: str) -> bool:
@@ -171,12 +172,12 @@ def _read_file(
         elif file.suffix.lower() == ".lund":
             yield read_lund(file, particles)
         else:
-            yield _read_csv(file, spellings)
+            yield from _read_csv(file, spellings)
     except InputError:
         raise
     except FileNotFoundError as error:
         raise InputError(f"{file}: no such file. Check the path.") from error
-    except (OSError, ValueError, pd.errors.ParserWarning) as error:
+    except (OSError, ValueError) as error:
         raise InputError(
             f"{file}: cannot be read as a table ({str(error).strip()}). Save it as ROOT or "
             "Parquet, or as CSV with the same number of fields in every row."
@@ -194,7 +195,7 @@ def _read_parquet(path: Path, wanted: Callable[[str], bool]) -> Iterator[pd.Data
             yield frame
 
 
-def _read_csv(path: Path, spellings: Collection[str]) -> pd.DataFrame:
+def _read_csv(path: Path, spellings: Collection[str]) -> Iterator[pd.DataFrame]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         splits = [
             (number, separator, _fields(line, separator))
@@ -211,21 +212,28 @@ def _read_csv(path: Path, spellings: Collection[str]) -> pd.DataFrame:
             )
         header_line, separator, names = splits[scores.index(max(scores))]
         file.seek(0)
-        body = "\n" + "".join(islice(file, header_line + 1, None))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", pd.errors.ParserWarning)
-        frame = pd.read_csv(
-            BytesIO(_COMMENT_LINE.sub("", body).encode()),
-            sep=separator,
-            names=range(len(names)),
-            index_col=False,
-            skipinitialspace=True,
-            low_memory=False,
-            # Only blank rows are dropped. One that says "nan" is reported.
-            keep_default_na=False,
-            na_values=[""],
-        )
-    return frame.set_axis(names, axis=1).dropna(how="all")
+        for _ in range(header_line + 1):
+            file.readline()
+        blocks = iter(lambda: file.read(_CHUNK_CHARACTERS) + file.readline(), "")
+        for block in chain([next(blocks, "")], blocks):
+            yield _parse_csv(block, separator, names)
+
+
+def _parse_csv(text: str, separator: str, names: list[str]) -> pd.DataFrame:
+    # A spare column catches a surplus field, which pandas would drop from the first row.
+    frame = pd.read_csv(
+        BytesIO(_COMMENT_LINE.sub("", "\n" + text).encode()),
+        sep=separator,
+        names=range(len(names) + 1),
+        skipinitialspace=True,
+        low_memory=False,
+        # Only blank rows are dropped. One that says "nan" is reported.
+        keep_default_na=False,
+        na_values=[""],
+    )
+    if frame.iloc[:, -1].notna().any() or not isinstance(frame.index, pd.RangeIndex):
+        raise ValueError(f"a row has more than the header's {len(names)} fields")
+    return frame.iloc[:, :-1].set_axis(names, axis=1).dropna(how="all")
 
 
 def _fields(line: str, separator: str) -> list[str]:

@@ -16,6 +16,8 @@ __all__ = ["corner_plot", "fixed_grid", "grid", "trends"]
 Label = Callable[[str], str]
 Layout = Literal["constrained"] | None
 
+_DRAWN = ["x", "q16", "q50", "q84", "upper_limit", "prior_dominated"]
+
 
 def grid(
     count: int, columns: int = 4, height: float = 2.0, layout: Layout = "constrained"
@@ -48,8 +50,10 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
     step = 0.015 * (np.ptp(table["x"]) or 1)
     for name, axes in zip(names, panels, strict=True):
         rows = table[table["quantity"] == name]
+        limits = rows["upper_limit"] if name.startswith("abs_") else np.nan
+        values = rows.assign(upper_limit=limits)[_DRAWN].to_numpy(float)
         for index, key in enumerate(series):
-            _draw_series(axes, rows[rows["series"] == key], index * step, f"C{index}")
+            _draw_series(axes, values[rows["series"] == key], index * step, f"C{index}")
         if "measured" in rows:
             axes.errorbar(
                 rows["x"] - 2 * step, rows["measured"], rows["measured_error"], fmt="ks", ms=3, lw=1
@@ -75,15 +79,20 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
     return figure
 
 
-def _draw_series(axes: Axes, rows: pd.DataFrame, shift: float, colour: str) -> None:
-    for row in rows.to_dict("records"):
-        face, x = "white" if row["prior_dominated"] else colour, row["x"] + shift
-        if row["quantity"].startswith("abs_") and not math.isnan(row["upper_limit"]):
-            axes.plot([x, x], [0, row["upper_limit"]], color=colour, lw=0.8, ls=":")
-            axes.plot(x, row["upper_limit"], "v", color=colour, mfc=face)
-        else:
-            axes.plot([x, x], [row["q16"], row["q84"]], color=colour)
-            axes.plot(x, row["q50"], "o", color=colour, mfc=face, ms=4.5)
+def _draw_series(axes: Axes, rows: np.ndarray, shift: float, colour: str) -> None:
+    x, low, middle, high, limit, by_prior = rows.T
+    is_limit = ~np.isnan(limit)
+    for chosen, bottom, top, centre, marker, size, style, width in (
+        (~is_limit, low, high, middle, "o", 4.5, "-", 1.5),
+        (is_limit, 0 * limit, limit, limit, "v", 6, ":", 0.8),
+    ):
+        if chosen.any():
+            # NaN lifts the pen, and one line draws far faster than many.
+            ends = np.column_stack([bottom, top, np.nan * x])[chosen].ravel()
+            axes.plot(x[chosen].repeat(3) + shift, ends, style, color=colour, lw=width)
+        for face, is_open in ((colour, 0), ("white", 1)):
+            if (shown := chosen & (by_prior == is_open)).any():
+                axes.plot(x[shown] + shift, centre[shown], marker, color=colour, mfc=face, ms=size)
 
 
 def corner_plot(

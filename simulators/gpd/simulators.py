@@ -47,8 +47,8 @@ class TableSimulator(ABC):
     def __call__(self, theta: Tensor) -> Tensor:
         theta = torch.as_tensor(theta, dtype=torch.float32)
         rows = theta.reshape(-1, theta.shape[-1]).split(512)
-        means = map(self.mean, rows)
-        x = torch.cat([torch.addcmul(mean, torch.randn_like(mean), self.errors) for mean in means])
+        means, errors = map(self.mean, rows), self.errors.to(theta)
+        x = torch.cat([torch.addcmul(mean, torch.randn_like(mean), errors) for mean in means])
         return x.view(*theta.shape[:-1], -1)
 
 
@@ -64,7 +64,7 @@ class BasisSimulator(TableSimulator):
         self.design = (design @ modes.T).float()
 
     def mean(self, theta: Tensor) -> Tensor:
-        return theta @ self.design.T
+        return theta @ self.design.to(theta).T
 
 
 def _chebyshev_nodes(count: int) -> Tensor:
@@ -72,7 +72,7 @@ def _chebyshev_nodes(count: int) -> Tensor:
 
 
 def _chebyshev(unit: Tensor, count: int) -> Tensor:
-    return torch.cos(torch.arange(count) * unit.clamp(-1, 1).acos()[..., None])
+    return torch.cos(torch.arange(count).to(unit) * unit.clamp(-1, 1).acos()[..., None])
 
 
 class DoubleDistributionSimulator(TableSimulator):
@@ -129,15 +129,15 @@ class DoubleDistributionSimulator(TableSimulator):
         return p | {"series": p["size"][..., None] * series}
 
     def mean(self, theta: Tensor) -> Tensor:
-        total = theta[:, -2:] @ self._d_term
+        total = theta[:, -2:] @ self._d_term.to(theta)
         for part, table in self._tables.items():
             p, factors = self._named(theta, part), []
             for name, count in _GRID_SIZES.items():
                 low, high = _PART_RANGES[part][name]
                 factors.append(_chebyshev((2 * p[name] - low - high) / (high - low), count))
             products = torch.einsum("na,nb,nk->nabk", *factors, p["series"]).flatten(1)
-            scale = torch.exp(torch.stack([p["slope"], p["growth"]], 1) @ self._exponents)
-            total = torch.addcmul(total, products @ table, scale)
+            scale = torch.exp(torch.stack([p["slope"], p["growth"]], 1) @ self._exponents.to(theta))
+            total = torch.addcmul(total, products @ table.to(theta), scale)
         return total
 
     @classmethod

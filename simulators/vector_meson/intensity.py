@@ -31,7 +31,7 @@ __all__ = [
     "row_chunks",
 ]
 
-_CHUNK = 4096
+_CHUNK = 8192
 
 
 def row_chunks(count: int) -> Iterator[slice]:
@@ -196,7 +196,7 @@ def basis(events: Events, tier: Tier) -> Tensor:
         target = torch.stack(list(_target_functions(events).values())[: 4 if tier.has_flip else 2])
         production = (target[:, None] * production).flatten(0, 1)
     first, second = (indices.to(decay.device) for indices in _factor_indices(tier))
-    return production.index_select(0, first) * decay.index_select(0, second)
+    return production.index_select(0, first).mul_(decay.index_select(0, second))
 
 
 @cache

@@ -7,6 +7,7 @@ M = Σ_MC weight · f(reconstructed) g(true)ᵀ. That is exact for acceptance an
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from sbi_vm.simulators.vector_meson.intensity import TERMS, Events, basis, row_c
 from sbi_vm.simulators.vector_meson.runs import Columns, Run
 
 __all__ = [
+    "COVARIANCE_ROWS",
     "Folded",
     "Response",
     "Shares",
@@ -29,7 +31,7 @@ __all__ = [
 Shares = Mapping[tuple[int, int], float]
 
 # The covariances need only some of a large sample; the mean uses every row.
-_COVARIANCE_ROWS = 100_000
+COVARIANCE_ROWS = 100_000
 # Directions below this eigenvalue of the correlation matrix are rounding error, or nearly so.
 _EIGENVALUE_CUT = 1e-4
 
@@ -47,6 +49,14 @@ def reversal_classes(tier: Tier) -> Tensor:
     """For each basis function: 1 if it is odd in the helicity, plus 2 if odd in the spin."""
     terms = TERMS[: tier.num_bilinears]
     return torch.tensor([(term.photon in "378") + 2 * (term.target != "u") for term in terms])
+
+
+def _runs(classes: Tensor) -> list[tuple[int, slice]]:
+    """Each stretch of equal classes, with its class."""
+    found, start = [], 0
+    for reversal, members in groupby(classes.tolist()):
+        found.append((reversal, slice(start, start := start + len(list(members)))))
+    return found
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,7 @@ class Summary:
         """Σ weight · f."""
         total = torch.zeros(len(self.indices), dtype=torch.float64)
         for rows in row_chunks(len(events)):
-            total += (self(events[rows]) * weight[rows]).sum(1)
+            total += self(events[rows]).mul_(weight[rows]).sum(1)
         return total
 
     def outer(self, events: Events, weight: Tensor) -> Tensor:
@@ -105,6 +115,9 @@ class Folded:
     unsmeared_matrix: Tensor
     poisson_covariance: Tensor
     mc_covariance: Tensor
+
+    def __add__(self, other: "Folded") -> "Folded":
+        return Folded(*map(torch.add, vars(self).values(), vars(other).values()))
 
 
 def equal_shares(run: Run, unknown_helicity: float = 0.0, unknown_spin: float = 0.0) -> Shares:
@@ -158,9 +171,14 @@ class Response:
     def __len__(self) -> int:
         return len(self.weight)
 
-    def __getitem__(self, rows: Tensor) -> "Response":
-        reconstructed, true = self.reconstructed[rows], self.true[rows]
-        return replace(self, reconstructed=reconstructed, true=true, weight=self.weight[rows])
+    def __getitem__(self, rows: slice | Tensor) -> "Response":
+        chosen = self.reconstructed[rows], self.true[rows], self.weight[rows]
+        return Response(self.tier, *chosen, self.states, self.shares)
+
+    @property
+    def relative_variance(self) -> float:
+        """Of the expected yield, from the finite number of rows, for isotropic decays."""
+        return float((self.weight / self.weight.sum()).square().sum())
 
     def thinned(self, max_rows: int) -> "Response":
         """A fixed random subsample with the same total weight."""
@@ -181,6 +199,11 @@ class Response:
         return basis(self.true[rows], self.tier) * torch.outer(
             self.shares @ self._signs, self.weight[rows]
         )
+
+    def expected(self, c: Tensor) -> Tensor:
+        """The expected number of events from each row."""
+        c = c.float() * (self.shares @ self._signs)
+        return torch.cat([c @ basis(part, self.tier) for part in self.true.chunks()]) * self.weight
 
     @cached_property
     def _class_signs(self) -> Tensor:
@@ -205,19 +228,29 @@ class Response:
         self, left: Tensor, left_classes: Tensor, right: Tensor, right_classes: Tensor, by: Tensor
     ) -> Tensor:
         """Σ over states and rows of by · left rightᵀ, at the cost of a single state."""
-        total = left.new_empty(len(left), len(right))
-        for reversal in left_classes.unique():
-            weights = (self._class_signs * self._class_signs[:, reversal, None]).T @ by
-            chosen = left_classes == reversal
-            total[chosen] = left[chosen] @ weights.index_select(0, right_classes).mul_(right).T
+        total, weighted = left.new_empty(len(left), len(right)), torch.empty_like(right)
+        current, right_runs = None, _runs(right_classes)
+        for reversal, rows in sorted(_runs(left_classes), key=lambda run: run[0]):
+            if reversal != current:
+                current = reversal
+                weights = (self._class_signs * self._class_signs[:, reversal, None]).T @ by
+                for other, columns in right_runs:
+                    torch.mul(right[columns], weights[other], out=weighted[columns])
+            torch.mm(left[rows], weighted.T, out=total[rows])
         return total
 
-    def fold(self, summary: Summary, c: Tensor, unsmeared: bool = False) -> Folded:
+    def fold(
+        self,
+        summary: Summary,
+        c: Tensor,
+        unsmeared: bool = False,
+        covariance_rows: float = COVARIANCE_ROWS,
+    ) -> Folded:
         """The mean of Σ f over the data, and its covariance when the bilinears are c."""
         size, classes = len(summary.indices), self._classes[summary.indices]
         matrix = torch.zeros(size, len(c), dtype=torch.float64)
         squared, poisson, finite_mc = torch.zeros(3, size, size, dtype=torch.float64)
-        stride, sampled_weight = 1 + len(self) // _COVARIANCE_ROWS, 0.0
+        stride, sampled_weight = 1 + int(len(self) / (covariance_rows or 1)), 0.0
         for index, rows in enumerate(row_chunks(len(self))):
             f, g = summary.numerators(self.reconstructed[rows]), basis(self.true[rows], self.tier)
             divisor = (
@@ -234,7 +267,7 @@ class Response:
                 contribution = (self._signs[:, summary.indices].T @ weighted_yield).mul_(f)
                 finite_mc += contribution @ contribution.T
                 sampled_weight += float(self.weight[rows].sum())
-        factor = float(self.weight.sum()) / sampled_weight if stride > 1 else 1
+        factor = float(self.weight.sum()) / (sampled_weight or 1)
         return Folded(matrix, squared, factor * poisson, factor * finite_mc)
 
     def regression_moments(self) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS, Tier
@@ -38,7 +37,9 @@ class Run:
         def column(name: str) -> Tensor:
             return columns.get(name + suffix, columns[name])
 
-        zeros = torch.zeros_like(columns["cos_theta"])
+        # What is the same for all events is computed once, and takes no memory.
+        zeros = columns["cos_theta"].new_zeros(())
+        shape = columns["cos_theta"].shape
         energy = columns.get("beam_energy", self.beam_energy)
         polarization = columns.get("beam_polarization", self.beam_polarization)
         transverse = self.target == "transverse"
@@ -52,10 +53,10 @@ class Run:
             phi_decay=column("phi_decay"),
             phi_prod=column("phi_prod"),
             epsilon=column("epsilon"),
-            P_b=polarization * columns.get("helicity", zeros + 1),
-            S_L=spin * along,
-            S_T=spin * across,
-            phi_spin=phi_spin,
+            P_b=(polarization * columns.get("helicity", zeros + 1)).expand(shape),
+            S_L=(spin * along).expand(shape),
+            S_T=(spin * across).expand(shape),
+            phi_spin=phi_spin.expand(shape),
         )
 
 

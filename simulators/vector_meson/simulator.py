@@ -66,7 +66,7 @@ class VectorMesonSimulator:
             0 <= value < 1 for value in (luminosity_error, polarization_error, background, s_wave)
         ):
             raise ValueError("The errors, the background and the S wave must be fractions below 1.")
-        self._errors = torch.tensor([luminosity_error, polarization_error, polarization_error])
+        self._errors = luminosity_error, polarization_error, polarization_error
         self._background, self._s_wave = background / (1 - background), s_wave
         self._summary = Summary(self.tier, angles_only=True)
         energies = sorted({run.beam_energy for run in self.runs})
@@ -112,9 +112,9 @@ class VectorMesonSimulator:
 
     def _draw(self, amplitudes: Tensor, first: Tensor, second: Tensor) -> Tensor:
         c = bilinears(amplitudes, self.tier).expand(len(first), -1, -1)
-        if self._errors.any():
+        if any(self._errors):
             luminosity, beam, target = (
-                (self._errors.to(c) * torch.randn_like(c[..., :3])).exp().split(1, -1)
+                (c.new_tensor(self._errors) * torch.randn_like(c[..., :3])).exp().split(1, -1)
             )
             classes = reversal_classes(self.tier).to(c.device)
             c = c * luminosity * beam ** (classes % 2) * target ** (classes // 2)

@@ -1,0 +1,72 @@
+"""An MC sample too large to hold: a part of it stays in memory, and the means pass over it all."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import add
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sbi_vm.parallel import in_threads
+from sbi_vm.simulators.vector_meson.response import COVARIANCE_ROWS, Folded, Response, Summary
+from sbi_vm.simulators.vector_meson.runs import Columns
+
+__all__ = ["StreamedResponse", "subsample"]
+
+# Feed-in is subtracted with the kept rows alone, so more of those are kept.
+_FEED_IN_BOOST = 4
+
+
+def subsample(parts: Iterable[Columns], share: float, bin_number: int) -> dict[str, Tensor]:
+    """A fixed random `share` of the rows, weighted to stand for them all."""
+    random, kept = np.random.default_rng(0), []
+    for part in parts:
+        chance = np.array(share, np.float32)
+        if "source_bin" in part:
+            source = part["source_bin"].numpy()
+            foreign = (source >= 0) & (source != bin_number)
+            chance = np.where(foreign, min(1, _FEED_IN_BOOST * share), chance)
+        weight = part["weight"].numpy()
+        rows = np.flatnonzero(random.random(len(weight), np.float32) < chance)
+        columns = {name: values.numpy().take(rows) for name, values in part.items()}
+        kept.append(columns | {"weight": (weight / chance).take(rows)})
+    return {
+        name: torch.from_numpy(np.concatenate([part.pop(name) for part in kept]))
+        for name in list(kept[0])
+    }
+
+
+@dataclass(frozen=True)
+class StreamedResponse(Response):
+    """Its own rows are a `share` of those in `parts`, and `of_part` makes a response of each."""
+
+    parts: Iterable[Columns]
+    of_part: Callable[[Columns], Response]
+    share: float
+
+    @cached_property
+    def yields(self) -> Tensor:
+        return reduce(add, in_threads(lambda part: self.of_part(part).yields, self.parts))
+
+    @property
+    def relative_variance(self) -> float:
+        return self.share * super().relative_variance
+
+    def thinned(self, max_rows: int) -> Response:
+        return self[:].thinned(max_rows)
+
+    def fold(
+        self,
+        summary: Summary,
+        c: Tensor,
+        unsmeared: bool = False,
+        covariance_rows: float = COVARIANCE_ROWS,
+    ) -> Folded:
+        def of_part(columns: Columns) -> Folded:
+            part = self.of_part(columns)
+            rows = covariance_rows * len(part) * self.share / len(self)
+            return part.fold(summary, c, unsmeared, rows)
+
+        return reduce(add, in_threads(of_part, self.parts))
