@@ -295,7 +295,7 @@ def test_lund_files_of_any_layout_round_trip(seed, tmp_path):
     path.write_bytes(
         str(random.choice(["\n", "\r\n"])).join(lines).encode(random.choice(["utf-8", "utf-8-sig"]))
     )
-    frame = read_lund(path, PDG_IDS)
+    frame = pd.concat(read_lund(path, PDG_IDS), ignore_index=True)
     assert frame["exclusive"].tolist() == exclusive.tolist()
     assert frame["helicity"].tolist() == np.sign(helicity).tolist()
     assert_close(
@@ -307,4 +307,4 @@ def test_lund_files_of_any_layout_round_trip(seed, tmp_path):
     del lines[random.integers(1, len(lines))]
     path.write_text("\n".join(lines))
     with pytest.raises(InputError, match=r"should be|ends within"):
-        read_lund(path, PDG_IDS)
+        list(read_lund(path, PDG_IDS))

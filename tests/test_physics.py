@@ -151,6 +151,13 @@ def test_each_tier_is_the_full_one_with_polarization_and_flip_switched_off(name)
     assert bilinears(amplitudes, FULL)[54:].abs().max() < 1e-14
 
 
+@pytest.mark.parametrize("name", ["unpolarized", "longitudinal"])
+def test_lower_tiers_see_flip_amplitudes_as_the_full_one_does(name):
+    amplitudes, tier = torch.randn(7, 18, dtype=torch.complex128), TIERS[name]
+    expected = bilinears(amplitudes, TIERS["full"])[:, : tier.num_bilinears]
+    assert_close(bilinears(amplitudes, tier), expected)
+
+
 def test_families_give_the_papers_longitudinal_meson_blocks():
     """Eqs. 20, 23, 26, 29, 33 and 36, which are all that remains at cos θ = 1."""
     amplitudes = random_amplitudes(18)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from tempfile import TemporaryFile
 
 import numpy as np
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -105,19 +104,21 @@ class EventData:
         return BinRows(number, self.tier, self.analysis.absolute, runs, kinematics)
 
     def _kinematics(self, number: int, data: list[dict[str, Tensor]]) -> dict[str, float]:
-        weight = torch.cat([columns["weight"] for columns in data]).double()
-        _require_events(weight)
+        def total(name: str | None) -> float:
+            products = (c["weight"] * c[name] if name else c["weight"] for c in data)
+            return sum(float(values.numpy().sum(dtype=float)) for values in products)
+
+        events = total(None)
+        _require_events(events, total("weight"))
         means = {
-            name: float(
-                torch.cat([columns[name] for columns in data]).double() @ weight / weight.sum()
-            )
+            name: total(name) / events
             for name in (*KINEMATICS, "epsilon", *self._edges[number])
             if all(name in columns for columns in data)
         }
         means["epsilon"] = self.analysis.reference_epsilon or means["epsilon"]
         for name, (low, high) in self._edges[number].items():
             means |= {f"{name}_low": low, f"{name}_high": high}
-        return means | {"events": float(weight.sum())}
+        return means | {"events": events}
 
     def _run_rows(
         self, index: int, data: dict[str, Tensor], stored: StoredBin, held: float
@@ -181,12 +182,12 @@ def _errors(number: int, run: RunSettings) -> tuple[ScaleError, ...]:
     return tuple(error for error in errors if error.size)
 
 
-def _require_events(weight: Tensor) -> None:
-    if not len(weight):
+def _require_events(events: float, variance: float) -> None:
+    if not variance:
         raise TooFewEventsError(
             "It is empty. Check the bins' edges and the cuts, which are in GeV."
         )
-    effective = float(weight.sum().clamp(min=0) ** 2 / weight.square().sum())
+    effective = max(events, 0) ** 2 / variance
     if not effective >= _MIN_EVENTS:
         raise TooFewEventsError(
             f"It has {effective:.0f} effective events and needs {_MIN_EVENTS}. Widen the bin."

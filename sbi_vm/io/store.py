@@ -14,7 +14,7 @@ __all__ = ["RowStore", "Spill"]
 
 Part = Sequence[np.ndarray]
 
-_MEMORY_BYTES = 2**27
+_MEMORY_BYTES = 2**26
 _SMALLEST_PART = 2**16
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 from pyarrow.parquet import ParquetFile
 
 from sbi_vm.errors import InputError
@@ -23,7 +24,7 @@ Source = str | Path | pd.DataFrame
 
 _SEPARATORS = (",", ";", "\t", "|", r"\s+")
 _HEADER_SEARCH_LINES = 200
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 2**19, 2**24
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2**18, 2**23
 # A spreadsheet's error values start with # too, and are data.
 _COMMENT_LINE = re.compile(r"\n *#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?).*")
 
@@ -170,7 +171,7 @@ def _read_file(
         elif file.suffix.lower() == ".root":
             yield from read_root(file, tree, wanted, _CHUNK_ROWS)
         elif file.suffix.lower() == ".lund":
-            yield read_lund(file, particles)
+            yield from read_lund(file, particles)
         else:
             yield from _read_csv(file, spellings)
     except InputError:
@@ -185,7 +186,8 @@ def _read_file(
 
 
 def _read_parquet(path: Path, wanted: Callable[[str], bool]) -> Iterator[pd.DataFrame]:
-    with ParquetFile(path) as file:
+    # Buffering ahead would keep the whole file in memory.
+    with ParquetFile(path, pre_buffer=False) as file:
         names = file.schema_arrow.names
         if not file.metadata.num_rows:
             yield pd.DataFrame(columns=names, dtype=float)
@@ -193,6 +195,7 @@ def _read_parquet(path: Path, wanted: Callable[[str], bool]) -> Iterator[pd.Data
             frame = batch.to_pandas(ignore_metadata=True)
             frame.attrs["skipped"] = [name for name in names if not wanted(name)]
             yield frame
+    pyarrow.default_memory_pool().release_unused()
 
 
 def _read_csv(path: Path, spellings: Collection[str]) -> Iterator[pd.DataFrame]:

@@ -235,10 +235,11 @@ def pull_back(z: Tensor, gradient: Tensor, tier: Tier) -> Tensor:
 def bilinears(amplitudes: Tensor, tier: Tier) -> Tensor:
     """The coefficients c, along the last axis. Missing flip amplitudes count as zero."""
     if amplitudes.shape[-1] > tier.num_amplitudes:
-        return bilinears(amplitudes, TIERS["full"])[..., : tier.num_bilinears]
+        # These terms do not mix flip and non-flip amplitudes.
+        return bilinears(amplitudes.unflatten(-1, (2, 9)), tier).sum(-2)
     padded = torch.nn.functional.pad(amplitudes, (0, tier.num_amplitudes - amplitudes.shape[-1]))
     z = to_phase_basis(padded).reshape(-1, tier.num_amplitudes).T
-    c = bilinears_by_column(torch.cat([z.real, z.imag]), tier)
+    c = bilinears_by_column(torch.cat([z.real, z.imag]).contiguous(), tier)
     return c.T.reshape(*amplitudes.shape[:-1], tier.num_bilinears)
 
 

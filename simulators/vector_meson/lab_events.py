@@ -12,7 +12,7 @@ from sbi_vm.errors import InputError
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.events import chunk_sizes, concatenate, select
 from sbi_vm.simulators.vector_meson.four_vectors import spin_azimuth_about_photon, to_momenta
-from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
+from sbi_vm.simulators.vector_meson.intensity import basis, bilinears, row_chunks
 from sbi_vm.simulators.vector_meson.kinematics import (
     LEPTONS,
     MESONS,
@@ -91,8 +91,11 @@ class LabGenerator:
         if self.model is None:
             return torch.ones_like(columns["Q2"])
         Q2, xB = columns["Q2"], columns["xB"]
-        c = bilinears(self.model(Q2, xB, columns["t"]).to(torch.complex64), self._tier)
-        W = (c.T * basis(self.run.events(columns), self._tier)).sum(0).clamp(min=0)
+        events, tier, parts = self.run.events(columns), self._tier, []
+        for rows in row_chunks(len(Q2)):
+            amplitudes = self.model(Q2[rows], xB[rows], columns["t"][rows]).to(torch.complex64)
+            parts.append((bilinears(amplitudes, tier).T * basis(events[rows], tier)).sum(0))
+        W = torch.cat(parts).clamp(min=0)
         volume = 4 * math.pi * math.prod(high - low for low, high in (self.Q2, self.xB, self.t))
         flux = photon_flux(Q2, xB, self.run.beam_energy)
         return volume * MESONS[self.meson].branching_ratio * flux * W

@@ -17,7 +17,8 @@ from sbi_vm.simulators.vector_meson.s_wave import s_wave_bases, s_wave_bilinears
 __all__ = ["VectorMesonSimulator"]
 
 _COVARIANCE_ROWS = 2**14  # about 1% on the covariance; the mean uses every row
-_CHUNK_ELEMENTS = 2**21
+_CHUNK_ELEMENTS = 2**23
+_BAND = 13
 
 
 class VectorMesonSimulator:
@@ -104,13 +105,16 @@ class VectorMesonSimulator:
         """One noisy x for each row of theta."""
         theta = torch.as_tensor(theta, dtype=torch.float32)
         amplitudes = self.tier.amplitudes(theta).reshape(-1, self.tier.num_amplitudes)
-        rows = max(1, _CHUNK_ELEMENTS // self.covariance_tensor[:, 0].numel())
-        first, second = self.mean_matrix.to(theta), self.covariance_tensor.to(theta)
+        # Whole vector registers of draws.
+        rows = 16 * (1 + _CHUNK_ELEMENTS // (16 * self.covariance_tensor[:, 0].numel()))
+        first, whole = self.mean_matrix.to(theta), self.covariance_tensor.to(theta).movedim(1, -1)
+        starts = range(0, whole.shape[1], _BAND)
+        second = [whole[:, start : start + _BAND, start:].contiguous() for start in starts]
         sums = torch.cat([self._draw(chunk, first, second) for chunk in amplitudes.split(rows)])
         x = self._features(sums)
         return x.reshape(*theta.shape[:-1], x.shape[-1])
 
-    def _draw(self, amplitudes: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    def _draw(self, amplitudes: Tensor, first: Tensor, second: Sequence[Tensor]) -> Tensor:
         c = bilinears(amplitudes, self.tier).expand(len(first), -1, -1)
         if any(self._errors):
             luminosity, beam, target = (
@@ -161,21 +165,37 @@ class VectorMesonSimulator:
         return torch.cat([moments.flatten(1), rates, conditions], 1)
 
 
-def _draw_sums(c: Tensor, mean: Tensor, second: Tensor) -> Tensor:
+def _draw_sums(c: Tensor, mean: Tensor, second: Sequence[Tensor]) -> Tensor:
     """Sums for each (draw, energy), given bilinears and means for each (energy, draw)."""
     expected = mean[..., :1]
     counts = torch.poisson(expected.detach().clamp(min=0).nan_to_num())
-    products = (c @ second.flatten(2)).unflatten(-1, second.shape[2:])
-    products = products / products[..., :1, :1].clamp(min=1e-30)
-    # The ridge serves moments that are always zero, such as helicity moments at P_b = 0.
-    products.diagonal(dim1=-2, dim2=-1).add_(1e-6)
-    # Since f₀ = 1, the factor's later columns give the covariance at a fixed number of events.
-    factor = torch.linalg.cholesky_ex(products).L
-    noise = torch.randn_like(mean)
-    noise[..., 0] = 0
-    fluctuation = (factor * noise[..., None, :]).sum(-1)
+    per_event = (c / (c @ second[0][:, 0, 0, :, None]).clamp(min=1e-30)).detach().mT
+    bands = [(band.flatten(1, 2) @ per_event).unflatten(1, band.shape[1:3]) for band in second]
+    # Since f₀ = 1, the factor's later rows give the covariance at a fixed number of events.
+    noise = torch.randn(mean.mT.shape, device=mean.device)
+    noise[:, 0] = 0
+    fluctuation = _correlate(noise, bands).mT
     sums = counts * mean / expected.clamp(min=1e-30) + counts.sqrt() * fluctuation
     return sums.transpose(0, 1)
+
+
+def _correlate(noise: Tensor, bands: Sequence[Tensor]) -> Tensor:
+    """Uᵀ noise for the Cholesky factor U of each matrix, whose upper triangle is given in bands.
+
+    The draws lie along the last axis, which is several times faster than a LAPACK call for each.
+    """
+    total, start = torch.zeros_like(noise), 0
+    for number, band in enumerate(bands):
+        for row in range(band.shape[1]):
+            # The ridge serves moments that are always zero, such as helicity moments at P_b = 0.
+            band[:, row, row].clamp_(min=0).add_(1e-6)
+            u = band[:, row, row:] * band[:, row, row, None].rsqrt()
+            total[:, start:].addcmul_(u, noise[:, start, None])
+            for rest in (band[:, row + 1 :, row + 1 :], *bands[number + 1 :]):
+                tail = u[:, u.shape[1] - rest.shape[2] :]
+                rest.addcmul_(tail[:, : rest.shape[1], None], tail[:, None], value=-1)
+            start += 1
+    return total
 
 
 def _s_wave_matrix(mc: Columns, run: Run, tier: Tier) -> Tensor:
