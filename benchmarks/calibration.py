@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import torch
 from joblib import Parallel, delayed
-from toy_study import cramer_rao, experiment, luminosity_for, pulls_and_coverage, varied_detector
+from toy_study import cramer_rao, pulls_and_coverage, varied_detector
 
 from sbi_vm import fit
+from sbi_vm.papers.experiments import experiment, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import torch
 from joblib import Parallel, delayed
-from toy_study import experiment, luminosity_for, pulls_and_coverage
+from toy_study import pulls_and_coverage
 
 from sbi_vm import InputError, fit
 from sbi_vm.amplitudes.generate import to_frame
+from sbi_vm.papers.experiments import experiment, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS

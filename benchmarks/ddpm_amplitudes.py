@@ -4,9 +4,9 @@ import argparse
 import time
 
 import torch
-from toy_study import experiment
 
 from sbi_vm import DDPM, calibrate, fit
+from sbi_vm.papers.experiments import experiment
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector
 from sbi_vm.tasks import load_task
 

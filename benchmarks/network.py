@@ -10,12 +10,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from toy_study import experiment, likelihood_of, luminosity_for, pulls_and_coverage
+from toy_study import pulls_and_coverage
 
 from sbi_vm import AmplitudeModel
 from sbi_vm.amplitudes.exact import exact_posterior
 from sbi_vm.amplitudes.likelihoods import Likelihood
 from sbi_vm.amplitudes.routes import auto_posterior
+from sbi_vm.papers.experiments import experiment, likelihood_of, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS, Tier

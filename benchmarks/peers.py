@@ -18,7 +18,7 @@ from sbi_vm.simulators.vector_meson.response import Summary
 from sbi_vm.simulators.vector_meson.runs import Run
 
 TIER = TIERS["unpolarized"]
-_STARTS, _REPLICATES = 5, 30
+_STARTS, _REPLICATES = np.random.default_rng(0).normal(0, 0.25, (5, 16)), 30
 _VARIABLES = ("cos_theta", "phi_decay", "phi_prod", "epsilon", "P_b")
 _UNIT = TIER.amplitudes(torch.eye(16).double())
 _FORMS = (
@@ -59,9 +59,7 @@ def iminuit_fit(settings: dict[str, Any]) -> np.ndarray:
         return minuit.fval, _with_positive_signs(theta)
 
     ones = np.ones(design.shape[1])
-    _, best = min(
-        (minimum(random.normal(0, 0.25, 16), ones) for _ in range(_STARTS)), key=lambda f: f[0]
-    )
+    _, best = min((minimum(start, ones) for start in _STARTS), key=lambda f: f[0])
     return np.array(
         [best, *(minimum(best, 1.0 * random.poisson(ones))[1] for _ in range(_REPLICATES))]
     )
@@ -69,7 +67,7 @@ def iminuit_fit(settings: dict[str, Any]) -> np.ndarray:
 
 def _laddu_model() -> laddu.Model:
     """Coherent sums of amplitude × function, which laddu normalizes once and compiles best."""
-    free = {name: laddu.parameter(name, initial=(-0.5, 0.5)) for name in TIER.parameter_names}
+    free = {name: laddu.parameter(name, initial=0.1) for name in TIER.parameter_names}
     amplitudes = [
         laddu.complex(free[f"re_{name}"], free.get(f"im_{name}", 0.0))
         for name in TIER.amplitude_names
@@ -115,7 +113,7 @@ def laddu_fit(settings: dict[str, Any]) -> np.ndarray:
     data, mc = (_laddu_dataset(settings, key) for key in ("data", "mc"))
     likelihood = laddu.Likelihood([laddu.ExtendedNLL(_laddu_model(), data=data, accepted_mc=mc)])
     config = laddu.ganesh.LBFGSBConfig(error_mode="skip")
-    starts = (likelihood.sample_parameters(seed=seed) for seed in range(_STARTS))
+    starts = (dict(zip(TIER.parameter_names, row, strict=True)) for row in _STARTS.tolist())
     best = min((likelihood.fit(x, config=config) for x in starts), key=lambda fit: fit.objective)
     replicates = likelihood.bootstrap_fit(_REPLICATES, best.values, config=config).draws
     order = [likelihood.parameter_names.index(name) for name in TIER.parameter_names]

@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 import torch
-from toy_study import experiment, likelihood_of, luminosity_for
 
 from sbi_vm.amplitudes.exact import exact_posterior
+from sbi_vm.papers.experiments import experiment, likelihood_of, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS

@@ -13,10 +13,10 @@ import pandas as pd
 import torch
 from measuring import by_command, by_python, timed
 from peers import TIER, iminuit_fit, laddu_fit
-from toy_study import experiment, luminosity_for
 
 from sbi_vm import fit, generate, gpd_cff
 from sbi_vm.amplitudes.generate import to_frame
+from sbi_vm.papers.experiments import experiment, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector

@@ -1,29 +1,17 @@
-"""Pseudo-experiments that the benchmarks share."""
+"""What the benchmarks of pseudo-experiments share."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.event_data import open_events
-from sbi_vm.amplitudes.event_likelihood import event_likelihood
-from sbi_vm.amplitudes.generate import to_frame
-from sbi_vm.amplitudes.likelihoods import Likelihood
-from sbi_vm.amplitudes.settings import load_analysis
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
-from sbi_vm.simulators.vector_meson.detectors import Detector, ToyDetector
+from sbi_vm.simulators.vector_meson.detectors import ToyDetector
 from sbi_vm.simulators.vector_meson.events import EventGenerator
 from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
-from sbi_vm.simulators.vector_meson.runs import Run, clas12_runs
-
-_TYPICAL_ACCEPTANCE = 0.36
-
-
-def luminosity_for(tier: Tier, events: float) -> float:
-    """Each run's luminosity, for about this many events in all under the default prior."""
-    return events / (len(clas12_runs(tier)) * _TYPICAL_ACCEPTANCE)
+from sbi_vm.simulators.vector_meson.runs import clas12_runs
 
 
 def varied_detector() -> ToyDetector:
@@ -33,30 +21,6 @@ def varied_detector() -> ToyDetector:
     names += ("cos_theta_resolution", "azimuth_resolution")
     changes = {name: getattr(nominal, name) * float(0.6 + 0.8 * torch.rand(())) for name in names}
     return replace(nominal, sectors=int(torch.randint(4, 9, ())), **changes)
-
-
-def experiment(
-    tier: Tier,
-    theta: Tensor,
-    luminosity: float,
-    mc_factor: float,
-    detector: Detector,
-    runs: list[Run] | None = None,
-) -> dict[str, Any]:
-    """Settings for `fit`, with fresh data and MC."""
-    runs, tables = runs or clas12_runs(tier), []
-    for run in runs:
-        generator = EventGenerator(run, detector)
-        data = to_frame(generator.data(tier.amplitudes(theta), luminosity))
-        acceptance = float(generator.quadrature(1024)["weight"].sum()) / (4 * torch.pi)
-        mc = to_frame(generator.monte_carlo(int(mc_factor * max(len(data), 10) / acceptance)))
-        tables.append({**asdict(run), "data": data, "mc": mc, "luminosity": luminosity})
-    return {"meson": "phi", "run": tables}
-
-
-def likelihood_of(settings: dict[str, Any]) -> Likelihood:
-    with open_events(load_analysis(settings)) as events:
-        return event_likelihood(events.rows(0).model({})[0])[0]
 
 
 def pulls_and_coverage(draws: Tensor, truth: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sbi_vm.diagnostics.ensemble import Ensemble, train_ensemble
     from sbi_vm.gpd.cff import gpd_cff
     from sbi_vm.gpd.fit import gpd_fit
+    from sbi_vm.papers.reproduce import reproduce
 
 __all__ = [
     "DDPM",
@@ -36,6 +37,7 @@ __all__ = [
     "generate_lab",
     "gpd_cff",
     "gpd_fit",
+    "reproduce",
     "train",
     "train_ensemble",
     "train_surrogate",
@@ -59,6 +61,7 @@ _MODULES = {
     "train_surrogate": "amplitudes.surrogate_training",
     "gpd_cff": "gpd.cff",
     "gpd_fit": "gpd.fit",
+    "reproduce": "papers.reproduce",
 }
 
 

@@ -292,6 +292,24 @@ def compare(
     typer.echo(f"Report: {output / 'comparison.html'}")
 
 
+@app.command()
+def reproduce(
+    paper: Literal["amplitudes", "pv-inversion", "nngpd"],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Or results-PAPER.")] = None,
+    only: Annotated[str | None, typer.Option(help="Some of its studies, with commas.")] = None,
+    quick: Annotated[bool, typer.Option(help="A trial, too small to mean anything.")] = False,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    seed: Seed = 0,
+) -> None:
+    """Repeat a paper's studies and figures, and set its headline figures beside ours."""
+    output = output or Path(f"results-{paper}")
+    names = [name.strip() for name in only.split(",")] if only else None
+    with _plain_errors(), workers(jobs or (1 if quick else default_jobs()), scheduler):
+        headlines = sbi_vm.reproduce(paper, output, only=names, quick=quick, seed=seed)
+    typer.echo(f"{headlines.to_string(index=False)}\nReports: {output / '*.html'}")
+
+
 gpd = typer.Typer(help="Generalized parton distributions.", no_args_is_help=True)
 app.add_typer(gpd, name="gpd")
 

@@ -7,18 +7,9 @@ import pandas as pd
 from typer.testing import CliRunner
 
 import sbi_vm
-from sbi_vm.amplitudes.event_data import open_events
-from sbi_vm.amplitudes.event_likelihood import event_likelihood
-from sbi_vm.amplitudes.settings import load_analysis
 from sbi_vm.cli import app
-from sbi_vm.seeding import seeded
 
 fit = partial(sbi_vm.fit, cross_checks=False, progress=False)
-
-
-def likelihood_of(settings):
-    with open_events(load_analysis(settings)) as events, seeded(0):
-        return event_likelihood(events.rows(0).model({})[0])[0]
 
 
 def run_cli(*arguments):

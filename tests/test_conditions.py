@@ -8,11 +8,12 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from helpers import fit, likelihood_of, run_cli
+from helpers import fit, run_cli
 
 import sbi_vm
 from sbi_vm.amplitudes.generate import example_theta, to_frame
 from sbi_vm.amplitudes.quantities import Conventions, quantities
+from sbi_vm.papers.experiments import likelihood_of
 from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.events import EventGenerator

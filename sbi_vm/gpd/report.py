@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from sbi_vm.gpd.posterior import EnsembleOfGPDs
+from sbi_vm.gpd.data import GPDData
+from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
 from sbi_vm.io.report import Section
 from sbi_vm.plots.gpd import data_figure, loss_figure, slices_figure, surfaces_figure
 from sbi_vm.simulators.gpd.operators import Kind
@@ -13,7 +14,7 @@ from sbi_vm.simulators.gpd.operators import Kind
 if TYPE_CHECKING:
     from sbi_vm.gpd.fit import GPDResult
 
-__all__ = ["sections"]
+__all__ = ["sections", "surfaces"]
 
 _BANDS = {
     "gaussian": "The bands are posterior 1σ and 2σ intervals. CFFs and moments leave much of a GPD "
@@ -39,9 +40,9 @@ def sections(result: "GPDResult") -> list[Section]:
         Section("Slices in x", _BANDS[result.method] + closure, figure=slices_figure(result.bands)),
         Section("The fit against the data", figure=data_figure(_against_data(result))),
     ]
-    if (surfaces := _surfaces(result)) is not None:
-        text = f"The mean at x = {surfaces['x'].iloc[0]:g}. No QCD evolution is imposed."
-        found.insert(2, Section("Surfaces in ξ and t", text, figure=surfaces_figure(surfaces)))
+    if (surface := surfaces(result.posterior, result.data)) is not None:
+        text = f"The mean at x = {surface['x'].iloc[0]:g}. No QCD evolution is imposed."
+        found.insert(2, Section("Surfaces in ξ and t", text, figure=surfaces_figure(surface)))
     if isinstance(result.posterior, EnsembleOfGPDs):
         found.append(Section("Losses", figure=loss_figure(result.posterior.losses)))
     return found
@@ -61,10 +62,10 @@ def _against_data(result: "GPDResult") -> pd.DataFrame:
     )
 
 
-def _surfaces(result: "GPDResult") -> pd.DataFrame | None:
+def surfaces(posterior: GPDPosterior, data: GPDData) -> pd.DataFrame | None:
     """The first channel over the range of its data, if they span both ξ and t."""
-    channel, rows = next(iter(result.data.by_channel().items()))
-    where = result.data.functionals[rows]
+    channel, rows = next(iter(data.by_channel().items()))
+    where = data.functionals[rows]
     xi, t, Q2 = where.xi.numpy(), where.t.numpy(), where.Q2.numpy()
     if not (np.ptp(xi) and np.ptp(t)):
         return None
@@ -79,4 +80,4 @@ def _surfaces(result: "GPDResult") -> pd.DataFrame | None:
         "flavour": channel.flavour,
         "combination": "plus" if channel.plus else "minus",
     }
-    return result.posterior.bands(grid.assign(x=0.25, **labels))
+    return posterior.bands(grid.assign(x=0.25, **labels))

@@ -20,7 +20,7 @@ def _symbol(row: pd.Series) -> str:
 
 
 def slices_figure(bands: pd.DataFrame) -> Figure:
-    """Bands against x, with the prior's share below where it is known."""
+    """Bands against x, with the prior's share below where it is known, and any `truth`."""
     groups = bands.groupby(["gpd", "flavour", "combination", "xi", "t", "Q2"], sort=False)
     slices = [rows.sort_values("x") for _, rows in groups][:_MAX_SLICES]
     columns, shares = min(3, len(slices)), bool(bands["prior_fraction"].notna().any())
@@ -40,6 +40,9 @@ def slices_figure(bands: pd.DataFrame) -> Figure:
                     x, mean - width * sd, mean + width * sd, color="C0", alpha=0.2, lw=0
                 )
             axes.plot(x, mean)
+        if "truth" in curve:
+            axes.plot(x, curve["truth"], "k--", lw=1, label="truth")
+            axes.legend(frameon=False)
         axes.axvline(first["xi"], color="0.6", lw=0.8, ls=":")
         title = rf"$\xi$ = {first['xi']:.3g}, $t$ = {first['t']:.3g}, $Q^2$ = {first['Q2']:.3g}"
         axes.set_title(title, fontsize=10)

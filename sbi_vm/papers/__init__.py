@@ -1,0 +1,1 @@
+"""The three papers' studies, repeated with this package."""

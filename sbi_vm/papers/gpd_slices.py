@@ -1,0 +1,68 @@
+"""Pseudo-data from a known GPD, and a fit's slices against it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from sbi_vm.gpd.data import Channel, GPDData, Noise
+from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
+from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
+from sbi_vm.simulators.gpd.operators import GPD, Functionals
+
+__all__ = ["exact_data", "score_in_words", "slice_points", "with_truth"]
+
+
+def exact_data(
+    truths: Mapping[bool, GPD],
+    kinds: list[int],
+    kinematics: Tensor,
+    flavour: str = CHARGE_WEIGHTED,
+) -> GPDData:
+    """Without noise, but with errors of 5%.
+
+    Args:
+        truths: H⁺ under True, and H⁻ under False if there are odd moments.
+        kinematics: rows of ξ, t and Q².
+    """
+    functionals = Functionals.grid(kinds, *kinematics.T)
+    odd = (functionals.kind > 0) & (functionals.kind % 2 == 1)
+    values, errors = torch.zeros(2, len(odd), dtype=torch.float64)
+    for plus, truth in truths.items():
+        values[odd != plus] = functionals[odd != plus](truth)
+    for kind in kinds:
+        # Re passes through zero, where a relative error would vanish.
+        sizes = values[functionals.kind == kind].abs()
+        errors[functionals.kind == kind] = 0.05 * sizes.clamp(min=0.3 * sizes.median())
+    channels = Channel("H", flavour), Channel("H", flavour, plus=False)
+    return GPDData(functionals, values, Noise.independent(errors), channels, odd.long())
+
+
+def slice_points(
+    kinematics: Sequence[Sequence[float]], combination: str = "plus", flavour: str = CHARGE_WEIGHTED
+) -> pd.DataFrame:
+    slices = pd.DataFrame(kinematics, columns=["xi", "t", "Q2"])
+    points = slices.merge(pd.DataFrame({"x": np.linspace(0.01, 0.99, 99)}), how="cross")
+    return points.assign(gpd="H", flavour=flavour, combination=combination)
+
+
+def with_truth(
+    posterior: GPDPosterior, points: pd.DataFrame, truths: Mapping[bool, GPD]
+) -> pd.DataFrame:
+    def alone(truth: GPD) -> GPD:
+        return lambda *point: truth(*point)[None]
+
+    flavour = points["flavour"].iloc[0]
+    known = EnsembleOfGPDs(
+        {Channel("H", flavour, plus): alone(truth) for plus, truth in truths.items()}
+    )
+    return posterior.bands(points).assign(truth=known.draws_at(points)[0].numpy())
+
+
+def score_in_words(bands: pd.DataFrame) -> str:
+    """The RMS error over the truth's RMS, and the 1σ coverage."""
+    error = (bands["mean"] - bands["truth"]).abs()
+    relative = np.linalg.norm(error) / np.linalg.norm(bands["truth"])
+    return f"{relative:.0%}, {(error <= bands['sd']).mean():.0%}"
