@@ -1,13 +1,21 @@
 """Where independent tasks run."""
 
+import atexit
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sbi_vm.errors import InputError
 
-__all__ = ["default_jobs", "workers"]
+__all__ = ["collect_garbage_rarely", "default_jobs", "workers"]
 
 _MOST_BY_DEFAULT = 8  # login nodes are shared
+
+
+def collect_garbage_rarely() -> None:
+    """For our own processes, in which each pass over torch's many objects takes 0.1 s."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def default_jobs(useful: int = _MOST_BY_DEFAULT) -> int:
@@ -22,7 +30,7 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[None]:
     from joblib import parallel_config
 
     if scheduler is None:
-        with parallel_config(n_jobs=jobs):
+        with parallel_config("loky", n_jobs=jobs, initializer=collect_garbage_rarely):
             yield
         return
     try:

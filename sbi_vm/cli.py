@@ -12,7 +12,7 @@ import typer
 
 import sbi_vm
 from sbi_vm.amplitudes.settings import MesonName, Method, PriorName, TierName, load_analysis
-from sbi_vm.backends import default_jobs, workers
+from sbi_vm.backends import collect_garbage_rarely, default_jobs, workers
 from sbi_vm.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,8 +34,9 @@ Range = Annotated[tuple[float, float] | None, typer.Option(help="With --format: 
 
 
 @app.callback()
-def _tolerate_any_terminal() -> None:
+def _set_up() -> None:
     """Posteriors for hadron physics."""
+    collect_garbage_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 
@@ -151,7 +152,7 @@ def fit(
                 device=device,
                 seed=seed,
             )
-        folder = result.save(output, hepdata=hepdata)
+            folder = result.save(output, hepdata=hepdata)
         shutil.rmtree(checkpoints)
         _show(result, folder)
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 from jinja2 import Environment
 
+from sbi_vm.parallel import run_tasks
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -46,8 +48,11 @@ def _png(figure: "Figure") -> str:
 def write_report(path: Path, title: str, sections: Sequence[Section]) -> None:
     """Every string is escaped, so that text from users' files stays text."""
     environment = Environment(autoescape=True, trim_blocks=True)
-    environment.filters["png"] = _png
+    drawn = {n: (section.figure,) for n, section in enumerate(sections) if section.figure}
+    images = dict(
+        zip(drawn, run_tasks(_png, drawn.values(), [(0,)] * len(drawn), None), strict=True)
+    )
     template = environment.from_string(
         files("sbi_vm").joinpath("data/report.html").read_text("utf-8")
     )
-    path.write_text(template.render(title=title, sections=sections), "utf-8")
+    path.write_text(template.render(title=title, sections=sections, images=images), "utf-8")

@@ -236,10 +236,11 @@ def bilinears(amplitudes: Tensor, tier: Tier) -> Tensor:
     """The coefficients c, along the last axis. Missing flip amplitudes count as zero."""
     if amplitudes.shape[-1] > tier.num_amplitudes:
         # These terms do not mix flip and non-flip amplitudes.
-        return bilinears(amplitudes.unflatten(-1, (2, 9)), tier).sum(-2)
-    padded = torch.nn.functional.pad(amplitudes, (0, tier.num_amplitudes - amplitudes.shape[-1]))
-    z = to_phase_basis(padded).reshape(-1, tier.num_amplitudes).T
-    c = bilinears_by_column(torch.cat([z.real, z.imag]).contiguous(), tier)
+        return torch.add(*(bilinears(half, tier) for half in amplitudes.chunk(2, -1)))
+    if missing := tier.num_amplitudes - amplitudes.shape[-1]:
+        amplitudes = torch.nn.functional.pad(amplitudes, (0, missing))
+    parts = to_phase_basis(amplitudes).reshape(-1, tier.num_amplitudes).T.split(_CHUNK // 4, 1)
+    c = torch.cat([bilinears_by_column(torch.cat([z.real, z.imag]), tier) for z in parts], 1)
     return c.T.reshape(*amplitudes.shape[:-1], tier.num_bilinears)
 
 
