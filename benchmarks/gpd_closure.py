@@ -66,11 +66,11 @@ def shadow() -> GPD:
 
 
 def random_truths() -> None:
-    for name, kinematics in {"one slice of 12 ξ": SLICE, "8 ξ × 4 t": GRID}.items():
+    layouts = {"one slice of 12 ξ": (ALL_KINDS, *SLICE), "8 ξ × 4 t": (ALL_KINDS, *GRID)}
+    layouts["8 ξ × 4 t, Re alone"] = (ALL_KINDS[:1], *GRID)
+    for name, layout in layouts.items():
         truths = [random_truth() for _ in range(40)]
-        table = pd.DataFrame(
-            closure("gaussian", f, pseudo_data(f, ALL_KINDS, *kinematics)) for f in truths
-        )
+        table = pd.DataFrame(closure("gaussian", f, pseudo_data(f, *layout)) for f in truths)
         print(
             f"{name}, 40 truths: median error {table['error'].median():.3f}, coverage "
             f"{table['coverage_1'].mean():.3f} at 1σ and {table['coverage_2'].mean():.3f} at 2σ"

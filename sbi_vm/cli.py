@@ -76,7 +76,7 @@ def _show(result: "Result", folder: Path) -> None:
 @app.command()
 def demo(
     output: Output = Path("demo"),
-    simulations: Annotated[int, typer.Option(min=100, help="For training.")] = 200_000,
+    simulations: Annotated[int, typer.Option(help="For training.")] = 200_000,
     seed: Seed = 0,
 ) -> None:
     """Train a small DDPM, compare it with the exact posterior, then fit COMPASS data."""
@@ -269,7 +269,7 @@ def compare(
     simulator: SimulatorName = "unpolarized",
     estimators: Annotated[str, typer.Option(help="With commas.")] = "ddpm,maf,nsf,fmpe,npse",
     output: Output = Path("results"),
-    simulations: Annotated[int, typer.Option(min=100)] = 20_000,
+    simulations: int = 20_000,
     max_seconds: Annotated[float | None, typer.Option(min=0.1, help="For each training.")] = None,
     device: Device = "cpu",
     seed: Seed = 0,

@@ -3,11 +3,18 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-__all__ = ["InputError", "suggestion"]
+__all__ = ["MOST_SIMULATIONS", "InputError", "require_within", "suggestion"]
+
+MOST_SIMULATIONS = 20_000_000
 
 
 class InputError(ValueError):
     """Something in a user's files or settings. The message names it, and says what to do."""
+
+
+def require_within(what: str, count: int, fewest: int, most: int) -> None:
+    if not fewest <= count <= most:
+        raise InputError(f"The number of {what} must be from {fewest} to {most:,}, not {count:,}.")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

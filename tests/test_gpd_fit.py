@@ -14,12 +14,14 @@ from sbi_vm.cli import app
 from sbi_vm.gpd.closure import scan_pvdnn
 from sbi_vm.gpd.data import Channel
 from sbi_vm.gpd.diffusion import fit_ddpm
+from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.gpd.linear import LinearPosterior
 from sbi_vm.gpd.nngpd import NNGPDSettings, uncertainty_split
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
 from sbi_vm.gpd.tables import read_data, read_points
+from sbi_vm.papers.gpd_slices import exact_data, slice_points, with_truth
 from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll
-from sbi_vm.simulators.gpd.operators import ExcisedRule, mellin_moment
+from sbi_vm.simulators.gpd.operators import ExcisedRule, Kind, mellin_moment
 from sbi_vm.simulators.gpd.relations import polynomiality_residual
 from sbi_vm.simulators.gpd.surrogate import surrogate
 
@@ -264,3 +266,13 @@ def test_networks_refuse_what_they_cannot_fit(cff):
         )
     with pytest.raises(InputError, match="no datum has a 'flavour'"):
         gpd_fit(cff, at=AT.assign(flavour="u"))
+
+
+def test_bands_from_real_parts_alone_hold_the_truth():
+    kinematics = torch.cartesian_prod(
+        torch.linspace(0.08, 0.35, 16), torch.linspace(-0.9, -0.3, 4), torch.tensor([2.0, 6.0])
+    )
+    truths = {True: goloskokov_kroll()}
+    posterior = GaussianPosterior(exact_data(truths, [Kind.REAL], kinematics.double()))
+    bands = with_truth(posterior, slice_points([(0.2, -0.6, 4.0)]), truths)
+    assert ((bands["mean"] - bands["truth"]).abs() < 2 * bands["sd"]).mean() > 0.9

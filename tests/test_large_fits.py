@@ -12,11 +12,11 @@ from helpers import assert_same_posterior, fit, in_memory, run_cli
 
 import sbi_vm
 from sbi_vm.amplitudes import event_data
-from sbi_vm.amplitudes.bin_events import Slopes
-from sbi_vm.amplitudes.fit import _BinFitter
+from sbi_vm.amplitudes.bin_fitter import BinFitter
 from sbi_vm.amplitudes.generate import example_theta
 from sbi_vm.amplitudes.settings import load_analysis
-from sbi_vm.io import store, tables
+from sbi_vm.amplitudes.slopes import Slopes
+from sbi_vm.io import delimited, store, tables
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.intensity import bilinears
 from sbi_vm.simulators.vector_meson.response import Summary
@@ -42,7 +42,7 @@ def make_everything_large(monkeypatch, held):
     monkeypatch.setattr(store, "_MEMORY_BYTES", 100_000)
     monkeypatch.setattr(store, "_SMALLEST_PART", 5000)
     monkeypatch.setattr(tables, "_CHUNK_ROWS", 7000)
-    monkeypatch.setattr(tables, "_CHUNK_CHARACTERS", 20_000)
+    monkeypatch.setattr(delimited, "_CHUNK_CHARACTERS", 20_000)
 
 
 def test_the_means_use_every_row_however_few_are_held(analysis, monkeypatch):
@@ -78,7 +78,7 @@ def test_streaming_keeps_slopes_and_feed_in(lab_analysis, monkeypatch):
 
 @pytest.mark.parametrize("row", [0, 1, 2, 3])
 def test_a_surplus_field_is_refused_wherever_a_part_begins(tmp_path, monkeypatch, row):
-    monkeypatch.setattr(tables, "_CHUNK_CHARACTERS", 5)
+    monkeypatch.setattr(delimited, "_CHUNK_CHARACTERS", 5)
     for surplus in (",3", ",3,4", ",,4"):
         lines = ["1,2" + surplus * (number == row) for number in range(4)]
         (tmp_path / "t.csv").write_text("\n".join(["a,b", *lines]))
@@ -94,8 +94,8 @@ def test_a_killed_fit_goes_on_to_the_same_files(analysis, tmp_path, monkeypatch)
             time.sleep(0.01)
         process.kill()
     run_cli("fit", analysis, "-o", tmp_path / "whole")
-    fitted, original = [], _BinFitter.fit
-    monkeypatch.setattr(_BinFitter, "fit", lambda s, r: fitted.append(r.number) or original(s, r))
+    fitted, original = [], BinFitter.fit
+    monkeypatch.setattr(BinFitter, "fit", lambda s, r: fitted.append(r.number) or original(s, r))
     assert run_cli("fit", analysis, "-o", tmp_path / "killed").exit_code == 0
     assert not {0, 1} & set(fitted)
     whole, killed = (
@@ -141,3 +141,21 @@ def test_a_dataframe_is_left_as_it_was(analysis):
     copies = [run["mc"].copy() for run in settings["run"]]
     fit(settings)
     assert all(run["mc"].equals(copy) for run, copy in zip(settings["run"], copies, strict=True))
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "generate --events",
+        "demo --simulations",
+        "train --simulations",
+        "train --members",
+        "calibrate gpd-basis --truths",
+        "compare gpd-basis --simulations",
+    ],
+)
+def test_a_request_beyond_the_limits_is_refused(request_, tmp_path):
+    result = run_cli(*request_.split(), 10**12, "-o", tmp_path / "out")
+    assert result.exit_code == 2
+    assert "The number of" in result.output
+    assert not (tmp_path / "out").exists()

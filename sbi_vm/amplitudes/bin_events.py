@@ -1,7 +1,7 @@
 """From one bin's rows to its samples, with slopes in the bin and feed-in from others."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,19 +9,18 @@ from torch import Tensor
 from sbi_vm.amplitudes.columns import KINEMATICS, TRUE
 from sbi_vm.amplitudes.event_likelihood import EventModel
 from sbi_vm.amplitudes.samples import Foreign, RunSample, ScaleError
+from sbi_vm.amplitudes.slopes import SlopeMatcher, Slopes, coordinates
 from sbi_vm.amplitudes.streaming import StreamedResponse
-from sbi_vm.errors import InputError
 from sbi_vm.parallel import in_threads
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.events import select
 from sbi_vm.simulators.vector_meson.intensity import basis
-from sbi_vm.simulators.vector_meson.response import Response, Shares, whitener
+from sbi_vm.simulators.vector_meson.response import Response, Shares
 from sbi_vm.simulators.vector_meson.runs import Columns, Run
 
-__all__ = ["BinRows", "Estimate", "RunRows", "Slopes"]
+__all__ = ["BinRows", "Estimate", "RunRows"]
 
 _SIGNIFICANT_CHI2 = 12.0
-_LARGEST_EXPONENT = 6.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class RunRows:
     def response(self, mc: Columns, tier: Tier) -> Response:
         return Response.from_monte_carlo(mc, self.run, tier, self.luminosity, self.shares)
 
-    def own_response(self, tier: Tier, slopes: "Slopes", feeding: Sequence[int]) -> Response:
+    def own_response(self, tier: Tier, slopes: Slopes, feeding: Sequence[int]) -> Response:
         """Of the whole MC, but for the rows that were generated in the `feeding` bins."""
 
         def of_part(mc: Columns) -> Response:
@@ -66,30 +65,6 @@ def _without(mc: Columns, sources: Sequence[int]) -> Columns:
         return mc
     foreign = torch.isin(mc["source_bin"], torch.tensor(sources).float())
     return {**mc, "weight": mc["weight"].masked_fill(foreign, 0)}
-
-
-def _coordinates(columns: Columns, names: Sequence[str], suffix: str = "") -> Tensor:
-    rows = [columns.get(name + suffix, columns[name]) for name in names]
-    return torch.stack([r if n == "t" else r.log() for n, r in zip(names, rows, strict=True)])
-
-
-@dataclass(frozen=True)
-class Slopes:
-    """The cross section within a bin, over its value at `centre`: Q^2a x_B^b exp(c t)."""
-
-    names: tuple[str, ...] = ()
-    values: Tensor = field(default_factory=lambda: torch.zeros(0))
-    centre: Tensor = field(default_factory=lambda: torch.zeros(0, 1))
-
-    def by_name(self) -> dict[str, float]:
-        values = self.values.tolist()
-        return {f"slope_{name}": value for name, value in zip(self.names, values, strict=True)}
-
-    def __call__(self, mc: Columns) -> Tensor | float:
-        return self.at(_coordinates(mc, self.names, TRUE).sub_(self.centre)) if self.names else 1.0
-
-    def at(self, centred: Tensor) -> Tensor:
-        return (self.values @ centred).clamp_(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp_()
 
 
 @dataclass(frozen=True)
@@ -137,18 +112,18 @@ class BinRows:
             return model(Slopes()), Slopes()
         sums = torch.zeros(len(names), dtype=torch.float64)
         counts, variances = torch.zeros(2, len(self.runs), dtype=torch.float64)
-        centre = _coordinates({n: torch.tensor([self.kinematics[n]]) for n in names}, names)
+        centre = coordinates({n: torch.tensor([self.kinematics[n]]) for n in names}, names)
         for index, (run, fed) in enumerate(zip(self.runs, foreign, strict=True)):
             for rows, weight in [
                 (run.data, run.data["weight"]),
                 *((r, -p.expected) for r, p in fed),
             ]:
-                sums += ((_coordinates(rows, names) - centre) * weight).sum(1)
+                sums += ((coordinates(rows, names) - centre) * weight).sum(1)
                 counts[index] += weight.sum()
                 variances[index] += weight.square().sum()
-        matcher = _SlopeMatcher(
+        matcher = SlopeMatcher(
             Slopes(names, torch.zeros(len(names)), centre),
-            [[_coordinates(mc, names, s).sub_(centre) for s in ("", TRUE)] for mc in own],
+            [[coordinates(mc, names, s).sub_(centre) for s in ("", TRUE)] for mc in own],
             sums,
             counts,
             variances,
@@ -193,48 +168,3 @@ class BinRows:
         luminosities = {run.number: run.luminosity for run in self.runs}
         rates = {s.number: luminosities[s.number] * s.rate(c) for s in model.samples}
         return Estimate(rates, slopes)
-
-
-@dataclass(frozen=True)
-class _SlopeMatcher:
-    """Finds the slopes at which the MC has the data's mean reconstructed kinematics.
-
-    Attributes:
-        coordinates: of each run's MC about the centre, reconstructed and true.
-    """
-
-    flat: Slopes
-    coordinates: Sequence[Sequence[Tensor]]
-    sums: Tensor
-    counts: Tensor
-    variances: Tensor
-
-    def step(self, expected: Sequence[Tensor], slopes: Slopes) -> tuple[Tensor, float]:
-        """Newton's step, and the χ² of the difference that it removes."""
-        residual, size = self.sums.clone(), len(self.sums)
-        jacobian, covariance = torch.zeros(2, size, size, dtype=torch.float64)
-        for (seen, true), rows, count, variance in zip(
-            self.coordinates, expected, self.counts, self.variances, strict=True
-        ):
-            share = rows * slopes.at(true)
-            share /= share.sum()
-            mean = (seen * share).sum(1)
-            residual -= count * mean
-            seen = seen - mean[:, None]
-            jacobian += count * ((seen * share) @ true.T)
-            covariance += (seen * (variance * share + (count * share) ** 2)) @ seen.T
-        white = whitener(covariance)
-        step = torch.linalg.pinv(white @ jacobian) @ white @ residual
-        return step.float(), float((white @ residual).square().sum())
-
-    def solve(self, expected: Sequence[Tensor]) -> Slopes:
-        values = torch.zeros(len(self.sums))
-        for _ in range(12):
-            step, chi2 = self.step(expected, replace(self.flat, values=values))
-            values = values + step
-            if chi2 < 1:
-                return replace(self.flat, values=values)
-        raise InputError(
-            "No slope within the bin gives the MC the data's mean Q2, xB and t. Check that the MC "
-            "covers the bin, and has the same cuts."
-        )

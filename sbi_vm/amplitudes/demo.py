@@ -16,6 +16,7 @@ from sbi_vm.amplitudes.report import CORNER_QUANTITIES
 from sbi_vm.amplitudes.result import Result
 from sbi_vm.amplitudes.sdme import fit_sdme
 from sbi_vm.ddpm import DDPM
+from sbi_vm.errors import MOST_SIMULATIONS, require_within
 from sbi_vm.io.report import Check, Section
 from sbi_vm.plots.panels import corner_plot
 from sbi_vm.priors import AmplitudePrior
@@ -30,6 +31,7 @@ def demo(
     output: str | Path = "demo", *, simulations: int = 200_000, seed: int = 0, progress: bool = True
 ) -> tuple[Result, Result]:
     """Write the pseudo-data's results and model to `output`, and COMPASS's to `output/compass`."""
+    require_within("simulations", simulations, 100, MOST_SIMULATIONS)
     output = Path(output)
     prior, simulator = AmplitudePrior(), VectorMesonSimulator()
     with seeded(seed):

@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from sbi_vm.amplitudes.bin_events import BinRows, RunRows
 from sbi_vm.amplitudes.bins import TooFewEventsError
 from sbi_vm.amplitudes.columns import ANGLES, KINEMATICS, TRUE
-from sbi_vm.amplitudes.event_files import EventFile, StoredBin
+from sbi_vm.amplitudes.event_files import EventFile
 from sbi_vm.amplitudes.samples import ScaleError
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
-from sbi_vm.amplitudes.streaming import subsample
+from sbi_vm.amplitudes.streaming import StoredBin, subsample
 from sbi_vm.errors import InputError
 from sbi_vm.io.store import Spill
 from sbi_vm.parallel import in_threads

@@ -1,13 +1,9 @@
 """From one run's data or MC files to checked columns, bin by bin."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from sbi_vm.amplitudes.column_checks import (
@@ -21,46 +17,16 @@ from sbi_vm.amplitudes.column_checks import (
 from sbi_vm.amplitudes.columns import KNOWN_COLUMNS, TRUE, EventColumns
 from sbi_vm.amplitudes.mc_weights import GeneratedSample
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
+from sbi_vm.amplitudes.streaming import StoredBin
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.expressions import Expression
 from sbi_vm.io.store import RowStore, Spill
 from sbi_vm.io.tables import expand, read_chunks
 from sbi_vm.simulators.vector_meson.kinematics import LEPTONS, MESONS
 
-__all__ = ["EventFile", "StoredBin"]
+__all__ = ["EventFile"]
 
 _ENOUGH_ROWS = 50
-
-
-@dataclass(frozen=True)
-class StoredBin:
-    """One file's rows in one bin, which can be passed over in parts again and again."""
-
-    store: RowStore
-    number: int
-    names: dict[str, int]
-
-    def __len__(self) -> int:
-        return self.store.sizes[self.number]
-
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        for part in self.store.parts(self.number):
-            # A DataFrame lends its columns read-only, which torch does not take.
-            writable = (np.require(part[index], requirements="W") for index in self.names.values())
-            yield dict(zip(self.names, map(torch.from_numpy, writable), strict=True))
-
-    def whole(self) -> dict[str, Tensor]:
-        columns, start = {name: torch.empty(len(self)) for name in self.names}, 0
-        for part in self:
-            rows = slice(start, start := start + len(part["weight"]))
-            for name, values in part.items():
-                columns[name][rows] = values
-        return columns
-
-    def without(self, name: str) -> "StoredBin":
-        return StoredBin(
-            self.store, self.number, {n: i for n, i in self.names.items() if n != name}
-        )
 
 
 class EventFile:

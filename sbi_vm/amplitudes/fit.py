@@ -3,34 +3,25 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import pandas as pd
-import torch
 from joblib import parallel_config
 
-from sbi_vm.amplitudes.bin_events import BinRows, Estimate
+from sbi_vm.amplitudes.bin_fitter import BinFitter
 from sbi_vm.amplitudes.bins import SkippedBin, fit_each, require_one
-from sbi_vm.amplitudes.closure import projections, rosenbluth
 from sbi_vm.amplitudes.event_data import EventData, open_events
-from sbi_vm.amplitudes.event_likelihood import event_likelihood
-from sbi_vm.amplitudes.exact import scale_free_prior
 from sbi_vm.amplitudes.fitted_bin import FittedBin
-from sbi_vm.amplitudes.ml import maximum_likelihood
 from sbi_vm.amplitudes.network import AmplitudeModel
-from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.result import Result
 from sbi_vm.amplitudes.resuming import fit_checkpoints
-from sbi_vm.amplitudes.routes import posterior_by
-from sbi_vm.amplitudes.s_wave import without_s_wave
 from sbi_vm.amplitudes.settings import Analysis, Method, PriorName, load_analysis
 from sbi_vm.devices import available_device
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.checkpoints import Checkpoints
-from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
-from sbi_vm.simulators.vector_meson.kinematics import MESONS, t_min
+from sbi_vm.simulators.vector_meson.kinematics import MESONS
 
 __all__ = ["fit"]
 
@@ -74,7 +65,7 @@ def fit(
     if model is not None and method in ("exact", "ml"):
         raise InputError(f"The method '{method}' uses no model. Leave one of the two out.")
     without_files = [run.model_copy(update={"data": "", "mc": ""}) for run in settings.run]
-    fitter = _BinFitter(
+    fitter = BinFitter(
         settings.model_copy(update={"run": without_files, "variation": []}),
         method,
         None if model is None else AmplitudeModel.load(model),
@@ -84,7 +75,7 @@ def fit(
     weights = [member.state_dict() for member in fitter.network.members] if fitter.network else []
     options = method, cross_checks, [[w.numpy() for w in state.values()] for state in weights]
 
-    def fit_all(events: EventData, fitter: _BinFitter, label: str) -> _Fitted:
+    def fit_all(events: EventData, fitter: BinFitter, label: str) -> _Fitted:
         saved = fit_checkpoints(checkpoints, events.analysis, options) if checkpoints else None
         with parallel_config("sequential", n_jobs=1) if events.streams else nullcontext():
             return _fit_all(events, fitter, seed, label if progress else None, saved)
@@ -110,7 +101,7 @@ def fit(
 
 def _fit_all(
     events: EventData,
-    fitter: "_BinFitter",
+    fitter: BinFitter,
     seed: int,
     description: str | None,
     saved: Checkpoints | None,
@@ -125,76 +116,6 @@ def _fit_all(
         )
         fitter = replace(fitter, others=others)
     return fit_each(events.labels, events.rows, fitter.fit, (seed,), description, saved)
-
-
-@dataclass(frozen=True)
-class _BinFitter:
-    """What a worker needs besides a bin's rows."""
-
-    analysis: Analysis
-    method: Method
-    network: AmplitudeModel | None
-    cross_checks: bool
-    device: str
-    others: dict[int, Estimate] = field(default_factory=dict)
-
-    def estimate(self, rows: BinRows) -> Estimate:
-        model, slopes = rows.model(self.others)
-        likelihood, _ = event_likelihood(model)
-        best, _ = likelihood.maximize(model.first_fit, 50)
-        return rows.estimate(model, slopes, bilinears_by_column(best, rows.tier)[:, 0])
-
-    def fit(self, rows: BinRows) -> FittedBin:
-        analysis, (model, slopes) = self.analysis, rows.model(self.others)
-        findings = slopes.by_name()
-        if self.others:
-            findings["feed_in"] = 1 - model.count / rows.kinematics["events"]
-        if analysis.s_wave:
-            model, s_wave = without_s_wave(model)
-            findings |= s_wave
-        likelihood, test = event_likelihood(model)
-        if self.method == "ml":
-            posterior = maximum_likelihood(model, analysis.bootstrap)
-        else:
-            t_prime = self._t_prime(rows) if analysis.threshold_envelope else None
-            prior = scale_free_prior(likelihood, analysis.prior, t_prime)
-            network = self.network or AmplitudeModel.shipped(rows.tier.name)
-            posterior = posterior_by(self.method, likelihood, prior, network.to(self.device))
-        # The costly terms and the `ml` design hold the bin's rows, which must not outlive it.
-        light = test if self.method == "ml" else replace(likelihood, costly_term=None)
-        posterior = replace(posterior, likelihood=light)
-        opposite = analysis.sign_convention == "opposite"
-        conventions = Conventions(rows.tier, analysis.absolute, analysis.gauge, opposite)
-        fitted = FittedBin(
-            rows.number, rows.kinematics, posterior, test, conventions, findings=findings
-        )
-        if not self.cross_checks:
-            return fitted
-        theta = posterior.theta[::16] if posterior.maximum is None else posterior.maximum[None]
-        c, epsilon = (
-            bilinears_by_column(test.columns_of(theta), rows.tier).T,
-            rows.kinematics["epsilon"],
-        )
-        return fitted.cross_checked(
-            analysis.prior,
-            free_sdmes=fitted.best_fit.free_sdmes(epsilon),
-            projections=projections(model, c, epsilon),
-            rosenbluth=rosenbluth(model, c.mean(0)),
-        )
-
-    def _t_prime(self, rows: BinRows) -> float:
-        Q2, xB, t, weight = (
-            torch.cat([run.data[name] for run in rows.runs]).double()
-            for name in ("Q2", "xB", "t", "weight")
-        )
-        forward = t_min(Q2, xB, MESONS[self.analysis.meson])
-        t_prime = float(((forward - t).clamp(min=0) * weight).nansum() / weight.sum())
-        if not t_prime > 0:
-            raise InputError(
-                f"Its events have no t′ > 0 for meson = '{self.analysis.meson}', which "
-                "'threshold_envelope' needs. Check the meson, and the columns Q2, xB and t."
-            )
-        return t_prime
 
 
 def _record(settings: Analysis, events: EventData) -> dict[str, Any]:

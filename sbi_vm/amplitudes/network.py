@@ -18,9 +18,10 @@ from torch import Tensor
 from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, Likelihood
 from sbi_vm.amplitudes.pairs import REACH, choose, images
 from sbi_vm.ddpm.estimator import DiffusionEstimator
-from sbi_vm.ddpm.storage import FORMAT_VERSION, load_estimator
+from sbi_vm.ddpm.storage import load_estimator
 from sbi_vm.embeddings.local_fit import LocalFit, Measurement
 from sbi_vm.errors import InputError
+from sbi_vm.io.output import check_format
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier, to_components
 from sbi_vm.simulators.vector_meson.detectors import Detector
@@ -54,8 +55,7 @@ class AmplitudeModel:
         """Read a folder that `train` wrote."""
         try:
             description = json.loads((Path(folder) / "network.json").read_text("utf-8"))
-            if description["format_version"] > FORMAT_VERSION:
-                raise ValueError("it is in a newer format, so upgrade sbi-vm")
+            check_format(description)
             tier, signatures = get_tier(description["tier"]), description["signatures"]
             names = [f"member_{index}" for index in range(description["members"])]
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sbi_vm.amplitudes.bin_events import Estimate, Slopes
+from sbi_vm.amplitudes.bin_events import Estimate
 from sbi_vm.amplitudes.closure import Projections, Rosenbluth
 from sbi_vm.amplitudes.exact import BinPosterior
 from sbi_vm.amplitudes.fitted_bin import CrossChecks, FittedBin
@@ -12,6 +12,7 @@ from sbi_vm.amplitudes.hypotheses import BestFit, Chi2, FreeSDMEs
 from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, UnbinnedLikelihood
 from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.settings import Analysis
+from sbi_vm.amplitudes.slopes import Slopes
 from sbi_vm.io.checkpoints import Checkpoints
 from sbi_vm.io.root import split_tree
 from sbi_vm.io.tables import expand

@@ -1,6 +1,6 @@
 """An MC sample too large to hold: a part of it stays in memory, and the means pass over it all."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
@@ -9,14 +9,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sbi_vm.io.store import RowStore
 from sbi_vm.parallel import in_threads
 from sbi_vm.simulators.vector_meson.response import COVARIANCE_ROWS, Folded, Response, Summary
 from sbi_vm.simulators.vector_meson.runs import Columns
 
-__all__ = ["StreamedResponse", "subsample"]
+__all__ = ["StoredBin", "StreamedResponse", "subsample"]
 
 # Feed-in is subtracted with the kept rows alone, so more of those are kept.
 _FEED_IN_BOOST = 4
+
+
+@dataclass(frozen=True)
+class StoredBin:
+    """One file's rows in one bin, which can be passed over in parts again and again."""
+
+    store: RowStore
+    number: int
+    names: dict[str, int]
+
+    def __len__(self) -> int:
+        return self.store.sizes[self.number]
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        for part in self.store.parts(self.number):
+            # A DataFrame lends its columns read-only, which torch does not take.
+            writable = (np.require(part[index], requirements="W") for index in self.names.values())
+            yield dict(zip(self.names, map(torch.from_numpy, writable), strict=True))
+
+    def whole(self) -> dict[str, Tensor]:
+        columns, start = {name: torch.empty(len(self)) for name in self.names}, 0
+        for part in self:
+            rows = slice(start, start := start + len(part["weight"]))
+            for name, values in part.items():
+                columns[name][rows] = values
+        return columns
+
+    def without(self, name: str) -> "StoredBin":
+        return StoredBin(
+            self.store, self.number, {n: i for n, i in self.names.items() if n != name}
+        )
 
 
 def subsample(parts: Iterable[Columns], share: float, bin_number: int) -> dict[str, Tensor]:

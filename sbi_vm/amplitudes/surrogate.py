@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 from sbi_vm.ddpm.scaling import RobustScaler
 from sbi_vm.embeddings import GatedMLP
 from sbi_vm.errors import InputError
-from sbi_vm.io.output import FORMAT_VERSION, load_tensors, save_tensors
+from sbi_vm.io.output import FORMAT_VERSION, check_format, load_tensors, save_tensors
 from sbi_vm.simulators.vector_meson.kinematics import wrap_angle
 from sbi_vm.simulators.vector_meson.lab_detector import PARTICLES, from_polar, to_polar
 from sbi_vm.simulators.vector_meson.runs import Columns
@@ -88,8 +88,7 @@ class DetectorSurrogate(nn.Module):
         surrogate = cls()
         try:
             tensors, description = load_tensors(Path(folder) / _FILE)
-            if description["format_version"] > FORMAT_VERSION:
-                raise ValueError("it is in a newer format, so upgrade sbi-vm")
+            check_format(description)
             surrogate.load_state_dict(tensors)
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{folder}: cannot load a detector surrogate: {error}.") from error

@@ -16,12 +16,12 @@ from sbi_vm.amplitudes.pairs import training_pairs
 from sbi_vm.amplitudes.settings import TierName, load_analysis
 from sbi_vm.ddpm import DDPMConfig
 from sbi_vm.ddpm.estimator import DiffusionEstimator
-from sbi_vm.ddpm.storage import FORMAT_VERSION, save_estimator, support_transform
+from sbi_vm.ddpm.storage import save_estimator, support_transform
 from sbi_vm.ddpm.training import Plan
 from sbi_vm.ddpm.training import train as train_estimator
 from sbi_vm.devices import available_device
-from sbi_vm.errors import InputError
-from sbi_vm.io.output import load_tensors, save_tensors, staged
+from sbi_vm.errors import MOST_SIMULATIONS, InputError, require_within
+from sbi_vm.io.output import FORMAT_VERSION, load_tensors, save_tensors, staged
 from sbi_vm.parallel import run_tasks
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
 from sbi_vm.simulators.vector_meson.family import random_detector
@@ -32,7 +32,6 @@ __all__ = ["train"]
 
 _CONFIG = DDPMConfig(width=96, depth=2, encoder_depth=3, learning_rate=6e-3, sampling_steps=5)
 _SIMULATIONS = {"unpolarized": 800_000, "longitudinal": 500_000, "full": 500_000}
-_MOST_SIMULATIONS = 20_000_000
 _SHARD = 20_000
 _EXPERIMENTS_PER_SHARD = 60
 _SIGNATURES = 100
@@ -71,10 +70,9 @@ def train(
         if tier not in (None, chosen.name):
             raise InputError(f"The runs of this analysis need the {chosen.name} tier, not {tier}.")
     simulations = _SIMULATIONS[chosen.name] if simulations is None else simulations
-    if not (members > 0 and epochs > 0 and 500 <= simulations <= _MOST_SIMULATIONS):
-        raise InputError(
-            f"Give at least one member and one epoch, and 500 to {_MOST_SIMULATIONS:,} simulations."
-        )
+    require_within("simulations", simulations, 500, MOST_SIMULATIONS)
+    require_within("members", members, 1, 1000)
+    require_within("epochs", epochs, 1, 100_000)
     description = {
         "format_version": FORMAT_VERSION,
         "tier": chosen.name,

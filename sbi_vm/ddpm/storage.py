@@ -15,12 +15,10 @@ from sbi_vm.ddpm.config import DDPMConfig
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.devices import device_of
 from sbi_vm.errors import InputError
-from sbi_vm.io.output import staged
+from sbi_vm.io.output import FORMAT_VERSION, check_format, staged
 from sbi_vm.seeding import seeded
 
-__all__ = ["FORMAT_VERSION", "load_estimator", "save_estimator", "support_transform"]
-
-FORMAT_VERSION = 1
+__all__ = ["load_estimator", "save_estimator", "support_transform"]
 
 
 def support_transform(prior: Distribution | None) -> Transform:
@@ -65,8 +63,7 @@ def load_estimator(
     folder = Path(folder)
     try:
         description = json.loads((folder / "model.json").read_text("utf-8"))
-        if description["format_version"] > FORMAT_VERSION:
-            raise ValueError("it is in a newer format, so upgrade sbi-vm")
+        check_format(description)
         if description["embedding_net"] != type(embedding_net or nn.Identity()).__name__:
             raise ValueError(f"it needs a {description['embedding_net']} as embedding_net")
         input_shape = torch.Size(description["input_shape"])

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from sbi_vm.diagnostics.draws import Simulator, draw, parameter_names, simulate
-from sbi_vm.errors import InputError
+from sbi_vm.errors import require_within
 from sbi_vm.io.output import provenance, staged
 from sbi_vm.io.report import Check, Section, write_report
 from sbi_vm.plots.calibration import curves_figure, rank_figure
@@ -26,6 +26,7 @@ __all__ = ["Calibration", "calibrate"]
 # For each of the six checks, so that an exact posterior fails any of them about 1% of the time.
 _FALSE_ALARM = 0.002
 _LEVEL = 0.68
+_MOST_DRAWS = 25_000_000
 
 
 @cache
@@ -223,8 +224,8 @@ def calibrate(
         prior: the posterior's own by default.
         truth: one parameter vector to simulate again and again, for fixed-truth coverage.
     """
-    if num_truths < 20 or num_draws < 100:
-        raise InputError("Calibration needs at least 20 truths and 100 draws for each.")
+    require_within("truths", num_truths, 20, 50_000)
+    require_within("draws for each truth", num_draws, 100, _MOST_DRAWS // num_truths)
     prior = prior or getattr(posterior, "prior", None) or posterior.potential_fn.prior
     with seeded(seed):
         theta = prior.sample((num_truths,)) if truth is None else truth.expand(num_truths, -1)

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from sbi_vm.diagnostics.calibration import Calibration
 from sbi_vm.diagnostics.draws import Simulator, draw, draw_batch, parameter_names, simulate
 from sbi_vm.diagnostics.estimators import ESTIMATORS, TrainerFactory, train_within
-from sbi_vm.errors import InputError, suggestion
+from sbi_vm.errors import MOST_SIMULATIONS, InputError, require_within, suggestion
 from sbi_vm.io.output import staged
 from sbi_vm.io.report import Section, write_report
 from sbi_vm.plots.comparison import comparison_figure
@@ -94,6 +94,8 @@ def compare(
         estimators = {name: ESTIMATORS[name] for name in estimators}
     if not estimators or not 0 < num_observations <= num_truths:
         raise InputError("Give at least one estimator, and from 1 to num_truths observations.")
+    require_within("simulations", num_simulations, 100, MOST_SIMULATIONS)
+    require_within("truths", num_truths, 1, 100_000)
     with seeded(seed):
         theta, x = simulate(simulator, prior.sample((num_simulations,)), progress)
         truths, observed = simulate(simulator, prior.sample((num_truths,)))

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from sbi_vm.ddpm import DDPM
 from sbi_vm.diagnostics.draws import Simulator, draw, parameter_names, simulate
+from sbi_vm.errors import MOST_SIMULATIONS, require_within
 from sbi_vm.parallel import run_tasks
 from sbi_vm.seeding import seeded
 
@@ -74,6 +75,8 @@ def train_ensemble(
     **train_options: Any,
 ) -> Ensemble:
     """Train `initializations` members on each of `samples` independent sets of simulations."""
+    require_within("members", samples * initializations, 1, 1000)
+    require_within("simulations", num_simulations, 100, MOST_SIMULATIONS)
 
     def member(theta: Tensor, x: Tensor) -> Any:
         inference = trainer(prior)

@@ -17,7 +17,7 @@ from sbi_vm.gpd.posterior import GPDPosterior
 from sbi_vm.optimize import minimize
 from sbi_vm.simulators.gpd.basis import Envelope, KinematicModes, features, shapes_of
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED, FLAVOURS
-from sbi_vm.simulators.gpd.operators import Functionals
+from sbi_vm.simulators.gpd.operators import Functionals, Kind
 
 __all__ = ["GaussianPosterior"]
 
@@ -26,6 +26,9 @@ _DRAWS = 400
 _MIN_FIT_PROBABILITY = 1e-3
 # The correlation length and relative sd of changes beyond the envelope's, in t and in ln Q².
 _IN_T, _IN_LOG_Q2 = (0.7, 0.3), (1.5, 0.15)
+# Real parts alone hardly show a GPD's size, since its two regions and the D-term cancel in them.
+# The evidence then picks far too small a one. Closure on random GPDs set this factor.
+_SIZE_FROM_REAL_PARTS = 5.0
 _FLAVOUR_SIZES = torch.tensor([1.0, 1.0, 0.3], dtype=torch.float64)
 
 
@@ -190,6 +193,8 @@ class _Sector:
         for gpd, envelope in self._envelopes.items():
             if (own := is_E == (gpd == "E")).any():
                 log_size = envelope.log_size + excess[own].mean().clamp(min=1).log() / 2
+                if (few.functionals.kind[own] == Kind.REAL).all():
+                    log_size = log_size + math.log(_SIZE_FROM_REAL_PARTS)
                 self._envelopes[gpd] = replace(envelope, log_size=log_size)
 
     def designs(self, wanted: Functionals, channel: Channel) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import norm, rankdata
 from sklearn.covariance import ledoit_wolf_shrinkage
 
-from sbi_vm.errors import InputError, suggestion
+from sbi_vm.errors import InputError, require_within, suggestion
 from sbi_vm.gpd.data import Channel, GPDData, Noise, to_tensor
 from sbi_vm.io.tables import Source, Table, read_table
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED, FLAVOURS
@@ -28,6 +28,7 @@ _ALIASES = {"flavor": "flavour", "x_B": "xB"}
 _COMBINATIONS = {"plus": "plus", "minus": "minus", "+": "plus", "-": "minus", "−": "minus"}
 _COMBINATIONS |= {gpd + sign: _COMBINATIONS[sign] for gpd in "he" for sign in "+-"}
 _MAX_CORRELATED = 4000
+_MOST_ROWS = 5_000_000
 
 
 def _checked(
@@ -56,6 +57,7 @@ def _read(source: Source, label: str) -> Table:
     table = read_table(source, _KNOWN, _ALIASES, label)
     if not len(table):
         raise InputError(f"{table.label}: the table has no rows. Add some.")
+    require_within(f"rows in {table.label}", len(table), 1, _MOST_ROWS)
     return table
 
 

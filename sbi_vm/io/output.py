@@ -15,9 +15,22 @@ from torch import Tensor
 
 from sbi_vm.errors import InputError
 
-__all__ = ["FORMAT_VERSION", "load_tensors", "provenance", "save_tensors", "staged", "write_csv"]
+__all__ = [
+    "FORMAT_VERSION",
+    "check_format",
+    "load_tensors",
+    "provenance",
+    "save_tensors",
+    "staged",
+    "write_csv",
+]
 
 FORMAT_VERSION = 1
+
+
+def check_format(description: dict[str, Any]) -> None:
+    if description["format_version"] > FORMAT_VERSION:
+        raise ValueError("it is in a newer format, so upgrade sbi-vm")
 
 
 def provenance(seed: int) -> dict[str, int | str]:

@@ -1,11 +1,8 @@
 """One reader for every table that users bring."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from glob import glob
-from io import BytesIO
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import pyarrow
 from pyarrow.parquet import ParquetFile
 
 from sbi_vm.errors import InputError
+from sbi_vm.io.delimited import read_delimited
 from sbi_vm.io.lund import read_lund
 from sbi_vm.io.root import read_root, split_tree
 
@@ -22,11 +20,7 @@ __all__ = ["Source", "Table", "expand", "read_chunks", "read_table"]
 
 Source = str | Path | pd.DataFrame
 
-_SEPARATORS = (",", ";", "\t", "|", r"\s+")
-_HEADER_SEARCH_LINES = 200
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 2**18, 2**23
-# A spreadsheet's error values start with # too, and are data.
-_COMMENT_LINE = re.compile(r"\n *#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?).*")
+_CHUNK_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -173,7 +167,7 @@ def _read_file(
         elif file.suffix.lower() == ".lund":
             yield from read_lund(file, particles)
         else:
-            yield from _read_csv(file, spellings)
+            yield from read_delimited(file, spellings)
     except InputError:
         raise
     except FileNotFoundError as error:
@@ -196,50 +190,3 @@ def _read_parquet(path: Path, wanted: Callable[[str], bool]) -> Iterator[pd.Data
             frame.attrs["skipped"] = [name for name in names if not wanted(name)]
             yield frame
     pyarrow.default_memory_pool().release_unused()
-
-
-def _read_csv(path: Path, spellings: Collection[str]) -> Iterator[pd.DataFrame]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        splits = [
-            (number, separator, _fields(line, separator))
-            for number, line in enumerate(islice(file, _HEADER_SEARCH_LINES))
-            for separator in _SEPARATORS
-        ]
-        # Titles and comments may mention columns, but the header names the most, and comes last.
-        scores = [(sum(f.lower() in spellings for f in fields), n) for n, _, fields in splits]
-        if not scores or max(scores)[0] == 0:
-            raise InputError(
-                f"{path}: no header line with a known column name was found. The file must be "
-                "ROOT, Parquet, LUND (named *.lund) or UTF-8 text with columns such as "
-                f"{', '.join(islice(spellings, 4))}."
-            )
-        header_line, separator, names = splits[scores.index(max(scores))]
-        file.seek(0)
-        for _ in range(header_line + 1):
-            file.readline()
-        blocks = iter(lambda: file.read(_CHUNK_CHARACTERS) + file.readline(), "")
-        for block in chain([next(blocks, "")], blocks):
-            yield _parse_csv(block, separator, names)
-
-
-def _parse_csv(text: str, separator: str, names: list[str]) -> pd.DataFrame:
-    # A spare column catches a surplus field, which pandas would drop from the first row.
-    frame = pd.read_csv(
-        BytesIO(_COMMENT_LINE.sub("", "\n" + text).encode()),
-        sep=separator,
-        names=range(len(names) + 1),
-        skipinitialspace=True,
-        low_memory=False,
-        # Only blank rows are dropped. One that says "nan" is reported.
-        keep_default_na=False,
-        na_values=[""],
-    )
-    if frame.iloc[:, -1].notna().any() or not isinstance(frame.index, pd.RangeIndex):
-        raise ValueError(f"a row has more than the header's {len(names)} fields")
-    return frame.iloc[:, :-1].set_axis(names, axis=1).dropna(how="all")
-
-
-def _fields(line: str, separator: str) -> list[str]:
-    pattern = separator if len(separator) > 1 else re.escape(separator)
-    line = line.lstrip("# ").rstrip("\r\n ")
-    return [field.strip().strip('"').strip() for field in re.split(pattern, line)]

@@ -10,6 +10,7 @@ from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
 from sbi_vm.simulators.vector_meson.detectors import Detector, ToyDetector
 from sbi_vm.simulators.vector_meson.events import EventGenerator
 from sbi_vm.simulators.vector_meson.intensity import bilinears, row_chunks
+from sbi_vm.simulators.vector_meson.noise import correlate, upper_bands
 from sbi_vm.simulators.vector_meson.response import Response, Summary, reversal_classes
 from sbi_vm.simulators.vector_meson.runs import Columns, Run, clas12_runs
 from sbi_vm.simulators.vector_meson.s_wave import s_wave_bases, s_wave_bilinears
@@ -18,7 +19,6 @@ __all__ = ["VectorMesonSimulator"]
 
 _COVARIANCE_ROWS = 2**14  # about 1% on the covariance; the mean uses every row
 _CHUNK_ELEMENTS = 2**23
-_BAND = 13
 
 
 class VectorMesonSimulator:
@@ -107,9 +107,8 @@ class VectorMesonSimulator:
         amplitudes = self.tier.amplitudes(theta).reshape(-1, self.tier.num_amplitudes)
         # Whole vector registers of draws.
         rows = 16 * (1 + _CHUNK_ELEMENTS // (16 * self.covariance_tensor[:, 0].numel()))
-        first, whole = self.mean_matrix.to(theta), self.covariance_tensor.to(theta).movedim(1, -1)
-        starts = range(0, whole.shape[1], _BAND)
-        second = [whole[:, start : start + _BAND, start:].contiguous() for start in starts]
+        first = self.mean_matrix.to(theta)
+        second = upper_bands(self.covariance_tensor.to(theta).movedim(1, -1))
         sums = torch.cat([self._draw(chunk, first, second) for chunk in amplitudes.split(rows)])
         x = self._features(sums)
         return x.reshape(*theta.shape[:-1], x.shape[-1])
@@ -174,28 +173,9 @@ def _draw_sums(c: Tensor, mean: Tensor, second: Sequence[Tensor]) -> Tensor:
     # Since f₀ = 1, the factor's later rows give the covariance at a fixed number of events.
     noise = torch.randn(mean.mT.shape, device=mean.device)
     noise[:, 0] = 0
-    fluctuation = _correlate(noise, bands).mT
+    fluctuation = correlate(noise, bands).mT
     sums = counts * mean / expected.clamp(min=1e-30) + counts.sqrt() * fluctuation
     return sums.transpose(0, 1)
-
-
-def _correlate(noise: Tensor, bands: Sequence[Tensor]) -> Tensor:
-    """Uᵀ noise for the Cholesky factor U of each matrix, whose upper triangle is given in bands.
-
-    The draws lie along the last axis, which is several times faster than a LAPACK call for each.
-    """
-    total, start = torch.zeros_like(noise), 0
-    for number, band in enumerate(bands):
-        for row in range(band.shape[1]):
-            # The ridge serves moments that are always zero, such as helicity moments at P_b = 0.
-            band[:, row, row].clamp_(min=0).add_(1e-6)
-            u = band[:, row, row:] * band[:, row, row, None].rsqrt()
-            total[:, start:].addcmul_(u, noise[:, start, None])
-            for rest in (band[:, row + 1 :, row + 1 :], *bands[number + 1 :]):
-                tail = u[:, u.shape[1] - rest.shape[2] :]
-                rest.addcmul_(tail[:, : rest.shape[1], None], tail[:, None], value=-1)
-            start += 1
-    return total
 
 
 def _s_wave_matrix(mc: Columns, run: Run, tier: Tier) -> Tensor:
