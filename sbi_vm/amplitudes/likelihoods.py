@@ -200,4 +200,4 @@ class UnbinnedLikelihood(Likelihood):
         design, weight = self.design.to(c), self.weight.to(c)
         density = (design @ c).clamp_(min=_DENSITY_FLOOR)
         term, slope = self._yield_term(c)
-        return weight @ density.log() - term, (design.T * weight) @ density.reciprocal() - slope
+        return weight @ density.log() - term, ((weight / density.T) @ design).T - slope

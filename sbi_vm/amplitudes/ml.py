@@ -16,6 +16,8 @@ from sbi_vm.seeding import new_streams
 __all__ = ["maximum_likelihood"]
 
 _STARTS = 5
+# The random starts have far to go, so they see only this many events.
+_SEARCH_EVENTS = 20_000
 # Where the data leave the norm free, it is held at 1.
 _NORM_TOLERANCE = 0.01
 
@@ -26,7 +28,9 @@ def maximum_likelihood(model: EventModel, bootstrap: int = 0) -> BinPosterior:
     scale, size = likelihood.scale or 1.0, len(model.tier.parameter_names)
     first = likelihood.parameters_of(model.first_fit)[0] / scale
     starts = [first / (1 if likelihood.scale else first.norm())]
-    starts += [torch.randn(size, dtype=torch.float64) / size**0.5 for _ in range(_STARTS - 1)]
+    random = torch.randn(_STARTS - 1, size, dtype=torch.float64) / size**0.5
+    some = model.unbinned(_SEARCH_EVENTS / model.rows)
+    starts.append(min((_minimize(some, start) for start in random), key=lambda fit: fit[1])[0])
     best, _, _ = min((_minimize(likelihood, start) for start in starts), key=lambda fit: fit[1])
     best, _, covariance = _minimize(likelihood, best, hesse=True)
     if bootstrap:

@@ -128,6 +128,8 @@ def prior_scan(effort: Effort) -> Findings:
         means = table.pivot_table("pull", "quantity", "prior", sort=False).loc[names]
         figure = by_quantity_figure(means, "mean pull", label)
         sections.append(Section(f"{meson}: the mean pull over all bins", figure=figure))
-        ours = ", ".join(f"{pull:+.1f} {prior}" for prior, pull in means.loc["re_T11"].items())
-        headlines.append(Headline(f"mean pull of T11, {meson}", "", ours))
+        for name in ("T11", "U11"):
+            pulls = means.loc[f"re_{name}"].items()
+            ours = ", ".join(f"{pull:+.1f} {prior}" for prior, pull in pulls)
+            headlines.append(Headline(f"mean pull of {name}, {meson}", "", ours))
     return Findings(headlines, sections, pd.concat(tables, names=["meson"]).reset_index(0))

@@ -26,6 +26,7 @@ def comparison_figure(table: pd.DataFrame) -> Figure:
         axes.grid(axis="y", color="0.9")
         if ideal is None:
             axes.set(xscale="log", xlim=(table[name].min() / 4, table[name].max() * 4))
+            axes.tick_params(axis="x", which="minor", labelbottom=False)
         else:
             axes.axvline(ideal, color="k", ls="--", lw=0.8)
     panels[0].set_yticks(range(len(table)), table.index, parse_math=False)

@@ -14,7 +14,8 @@ __all__ = ["bands_figure", "by_quantity_figure", "points_figure", "pulls_figure"
 
 def _legend_above(figure: Figure, location: str = "outside upper center") -> Figure:
     entries = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*entries, loc=location, ncols=4, frameon=False)  # type: ignore[call-overload]
+    columns = 4 if len("".join(entries[1])) < 70 else 2
+    figure.legend(*entries, loc=location, ncols=columns, frameon=False)  # type: ignore[call-overload]
     return figure
 
 
