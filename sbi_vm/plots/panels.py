@@ -28,12 +28,17 @@ def grid(
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def fixed_grid(count: int, columns: int = 4, height: float = 2.0) -> tuple[Figure, list[Axes]]:
+def fixed_grid(
+    count: int, columns: int = 4, height: float = 2.0, legend_rows: int = 1
+) -> tuple[Figure, list[Axes]]:
     """With room for a legend above. Many panels draw far faster than with an automatic layout."""
     figure, panels = grid(count, columns, height, None)
-    figure.set_figheight(figure.get_figheight() + 0.3)
+    legend = 0.28 * legend_rows
+    figure.set_figheight(figure.get_figheight() + legend)
     width, total = figure.get_size_inches()
-    figure.subplots_adjust(0.8 / width, 0.6 / total, 1 - 0.1 / width, 1 - 0.65 / total, 0.3, 0.42)
+    figure.subplots_adjust(
+        0.8 / width, 0.6 / total, 1 - 0.1 / width, 1 - (0.42 + legend) / total, 0.35, 0.42
+    )
     for axes in panels:
         axes.locator_params(nbins=4)
         axes.tick_params(labelsize=8)
@@ -45,9 +50,10 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
 
     `table` has the columns of a summary, and may add `measured` and `measured_error`.
     """
-    figure, panels = fixed_grid(len(names))
     series = list(dict.fromkeys(table["series"]))
-    step = 0.015 * (np.ptp(table["x"]) or 1)
+    handles = _legend(table[table["quantity"].isin(names)], series)
+    figure, panels = fixed_grid(len(names), legend_rows=math.ceil(len(handles) / 4))
+    step = min(0.04, 0.2 / len(series)) * (np.ptp(table["x"]) or 1)
     for name, axes in zip(names, panels, strict=True):
         rows = table[table["quantity"] == name]
         limits = rows["upper_limit"] if name.startswith("abs_") else np.nan
@@ -55,28 +61,29 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
         for index, key in enumerate(series):
             _draw_series(axes, values[rows["series"] == key], index * step, f"C{index}")
         if "measured" in rows:
-            axes.errorbar(
-                rows["x"] - 2 * step, rows["measured"], rows["measured_error"], fmt="ks", ms=3, lw=1
-            )
+            x = rows["x"] + step * (rows["series"].map(series.index) - 0.5)
+            axes.errorbar(x, rows["measured"], rows["measured_error"], fmt="ks", ms=2.5, lw=0.8)
         if axes.get_ylim()[0] < 0 < axes.get_ylim()[1]:
             axes.axhline(0, color="0.8", lw=0.8, zorder=0)
         if table["x"].nunique() == 1:
             axes.set_xticks(table["x"].unique())
         axes.set_title(label(name), fontsize=11, y=1)
     figure.supxlabel(x_label)
+    figure.legend(handles=handles, loc="upper center", ncols=4, frameon=False)
+    return figure
+
+
+def _legend(shown: pd.DataFrame, series: Sequence[str]) -> list[Line2D]:
     keys: dict[str, dict[str, Any]] = {
         key: {"marker": "o", "color": f"C{i}"} for i, key in enumerate(series)
     }
-    shown = table[table["quantity"].isin(names)]
     if shown["prior_dominated"].any():
         keys["interval set mainly by the prior"] = {"marker": "o", "color": "0.3", "mfc": "white"}
     if (shown["upper_limit"].notna() & shown["quantity"].str.startswith("abs_")).any():
         keys["95% upper limit"] = {"marker": "v", "color": "0.3"}
     if "measured" in shown and shown["measured"].notna().any():
         keys["free SDMEs"] = {"marker": "s", "color": "k", "ms": 3}
-    handles = [Line2D([], [], ls="", label=key, **style) for key, style in keys.items()]
-    figure.legend(handles=handles, loc="upper center", ncols=4, frameon=False)
-    return figure
+    return [Line2D([], [], ls="", label=key, **style) for key, style in keys.items()]
 
 
 def _draw_series(axes: Axes, rows: np.ndarray, shift: float, colour: str) -> None:
@@ -103,6 +110,7 @@ def corner_plot(
     low, high = np.quantile(pooled, [0.001, 0.999], axis=0)
     if truth is not None:
         low, high = np.minimum(low, truth), np.maximum(high, truth)
+    low, high = low - 0.1 * (high - low), high + 0.1 * (high - low)
     side = 1.5 * len(low) + 0.8
     figure = Figure(figsize=(side, side))
     for index, frame in enumerate(samples.values()):
