@@ -1,5 +1,6 @@
 """Fits that outgrow the memory, and fits that are killed."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -63,6 +64,17 @@ def test_the_means_use_every_row_however_few_are_held(analysis, monkeypatch):
     assert streamed[2] == pytest.approx(variance, rel=0.1)
     for name, whole in vars(folded).items():
         assert (getattr(streamed[3], name) - whole).norm() <= 1e-5 * whole.norm()
+
+
+def test_parts_of_a_file_are_freed_without_the_garbage_collector(analysis):
+    settings = load_analysis(analysis).model_copy(update={"cuts": ["abs(t) > 0.1"]})
+    gc.collect()
+    gc.disable()
+    try:
+        with event_data.open_events(settings):
+            assert not any(type(thing) is tables.Table for thing in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_streaming_keeps_slopes_and_feed_in(lab_analysis, monkeypatch):

@@ -4,7 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -66,26 +66,31 @@ class Expression:
         """The value in each row, given a function that returns a column by its name."""
         import numpy as np  # settings are checked before anything slow is imported
 
-        def value(node: ast.expr) -> Any:
-            match node:
-                case ast.Constant(number):
-                    return np.float64(str(number))
-                case ast.Name(name):
-                    return np.float64(np.pi) if name == "pi" else column(name)
-                case ast.Call(ast.Name(name), arguments):
-                    return getattr(np, name)(*map(value, arguments))
-                case ast.UnaryOp(symbol, operand):
-                    return 1.0 * _OPERATORS[type(symbol)](value(operand))
-                case ast.BinOp(left, symbol, right):
-                    return _OPERATORS[type(symbol)](value(left), value(right))
-                case ast.BoolOp(symbol, operands):
-                    return 1.0 * reduce(_OPERATORS[type(symbol)], map(value, operands))
-            assert isinstance(node, ast.Compare)
-            pairs = zip(node.ops, pairwise(map(value, [node.left, *node.comparators])), strict=True)
-            return 1.0 * reduce(operator.and_, (_OPERATORS[type(s)](*pair) for s, pair in pairs))
-
         with np.errstate(all="ignore"):
-            return np.asarray(value(self._tree), float)
+            return np.asarray(_evaluate(self._tree, column), float)
+
+
+def _evaluate(node: ast.expr, column: Callable[[str], "np.ndarray"]) -> Any:
+    import numpy as np
+
+    # Not a recursive closure, whose cycle would keep each part of a file in memory.
+    value = partial(_evaluate, column=column)
+    match node:
+        case ast.Constant(number):
+            return np.float64(str(number))
+        case ast.Name(name):
+            return np.float64(np.pi) if name == "pi" else column(name)
+        case ast.Call(ast.Name(name), arguments):
+            return getattr(np, name)(*map(value, arguments))
+        case ast.UnaryOp(symbol, operand):
+            return 1.0 * _OPERATORS[type(symbol)](value(operand))
+        case ast.BinOp(left, symbol, right):
+            return _OPERATORS[type(symbol)](value(left), value(right))
+        case ast.BoolOp(symbol, operands):
+            return 1.0 * reduce(_OPERATORS[type(symbol)], map(value, operands))
+    assert isinstance(node, ast.Compare)
+    pairs = zip(node.ops, pairwise(map(value, [node.left, *node.comparators])), strict=True)
+    return 1.0 * reduce(operator.and_, (_OPERATORS[type(s)](*pair) for s, pair in pairs))
 
 
 def _is_allowed(node: ast.AST) -> bool:

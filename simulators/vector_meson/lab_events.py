@@ -29,7 +29,7 @@ from sbi_vm.simulators.vector_meson.runs import Columns, Run, tier_of
 __all__ = ["SPIN_AZIMUTH", "LabGenerator", "detect"]
 
 SPIN_AZIMUTH = math.pi / 2  # a transverse target's +1 spin points along +y
-_GRID = 12
+_GRID = 20
 _SURVEY_POINTS = 2**17
 _SAFETY = 1.3
 _MASS_RANGE = 3.0  # in widths
