@@ -63,8 +63,9 @@ def simulation(folder: Path) -> None:
     for tier, count in (("unpolarized", 200_000), ("full", 20_000)):
         job = partial(VectorMesonSimulator(tier), AmplitudePrior(tier).sample((count,)))
         print(f"simulations a second, {tier}: {count / timed(job)[0]:,.0f}")
-    seconds, found = timed(partial(LabGenerator(Run(10.6, 0.85), "rho0", rho_like).events, 1e6))
-    print(f"unweighted events a second: {len(found['t']) / seconds:,.0f}")
+    generators = [LabGenerator(Run(10.6, 0.85), "rho0", rho_like) for _ in range(5)]
+    rates = sorted(1e6 / timed(partial(generator.events, 1e6))[0] for generator in generators)
+    print("unweighted events a second: {2:,.0f} ({0:,.0f} to {4:,.0f})".format(*rates))
 
 
 def _set_bins(path: Path, bins: str) -> None:

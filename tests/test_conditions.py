@@ -14,6 +14,7 @@ import sbi_vm
 from sbi_vm.amplitudes.generate import example_theta, to_frame
 from sbi_vm.amplitudes.quantities import Conventions, quantities
 from sbi_vm.papers.experiments import likelihood_of
+from sbi_vm.seeding import seeded
 from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.events import EventGenerator
@@ -183,13 +184,15 @@ def test_polarization_errors_match_a_numerical_integral():
     settings = experiment(150_000, tier=tier)
     settings["run"] = settings["run"][2:]
     uncertain = with_runs(settings, target_polarization_error=0.1)
-    posterior, exact = fit(uncertain).bins[0].posterior, likelihood_of(settings)
+    posterior = fit(uncertain).bins[0].posterior
+    # With one seed, both have the same first fit, and so the same optimal observables.
+    exact, marginal = (seeded(0)(likelihood_of)(s) for s in (settings, uncertain))
     theta, pulls = posterior.theta[::64], torch.linspace(-5, 5, 201).double()
     c = bilinears(tier.amplitudes(theta / exact.scale), tier).T
     polarized = (torch.arange(54) >= 28)[:, None]
     values = [exact.of_bilinears(c * (1 + 0.1 * z * polarized))[0] - z**2 / 2 for z in pulls]
     expected = torch.stack(values).logsumexp(0)
-    assert (likelihood_of(uncertain).log_prob(theta) - expected).std() < 0.15
+    assert (marginal.log_prob(theta) - expected).std() < 0.15
     assert (exact.log_prob(theta) - expected).std() > 0.5
 
 

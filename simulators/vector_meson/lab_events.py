@@ -31,7 +31,7 @@ __all__ = ["SPIN_AZIMUTH", "LabGenerator", "detect"]
 SPIN_AZIMUTH = math.pi / 2  # a transverse target's +1 spin points along +y
 _GRID = 20
 _SURVEY_POINTS = 2**17
-_SAFETY = 1.3
+_SAFETY = 1.15
 _MASS_RANGE = 3.0  # in widths
 
 
