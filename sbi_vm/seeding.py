@@ -8,7 +8,7 @@ import torch
 
 from sbi_vm.errors import InputError
 
-__all__ = ["new_streams", "seeded"]
+__all__ = ["new_seed", "new_streams", "seeded"]
 
 
 @contextmanager
@@ -30,7 +30,12 @@ def seeded(seed: int, *task: int) -> Iterator[None]:
             np.random.set_state(before)
 
 
+def new_seed() -> int:
+    """A seed that follows from the current stream."""
+    return int(torch.randint(2**31, ()))
+
+
 def new_streams(count: int) -> list[tuple[int, int]]:
     """Arguments of `seeded` for some tasks, which follow from the current stream."""
-    seed = int(torch.randint(2**31, ()))
+    seed = new_seed()
     return [(seed, number) for number in range(count)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from tempfile import TemporaryFile
 
 import numpy as np
@@ -75,7 +76,7 @@ class EventData:
         total, fed = np.sum([file.fed_in for file in self.mc], 0)
         return float(np.max(fed / np.maximum(total, 1e-300)))
 
-    @property
+    @cached_property
     def streams(self) -> bool:
         """Whether bins are too large to send to workers, and must be read where they are."""
         return sum(file.largest_bin for file in (*self.data, *self.mc)) > _MOST_ROWS_FOR_A_WORKER

@@ -28,7 +28,7 @@ _CLASSES = (
 )
 
 
-def fit_checkpoints(folder: str | Path, analysis: Analysis, *options: object) -> Checkpoints:
+def fit_checkpoints(folder: str | Path, analysis: Analysis, options: object) -> Checkpoints:
     """They hold only for these settings and options, and while no file has changed."""
     sources = [one for run in analysis.run for files in (run.data, run.mc) for one in expand(files)]
     settings = analysis.model_dump_json(

@@ -20,12 +20,12 @@ class Checkpoints:
     """Values made of tensors, tables, plain containers and the attributes of `classes`.
 
     Attributes:
-        key: everything that the values depend on. Those of another key are never read.
+        key: a hash of all that the values depend on. Those of another key are never read.
     """
 
     folder: Path
     classes: Collection[type]
-    key: object
+    key: str
 
     def within(self, *key: object) -> "Checkpoints":
         return replace(self, key=joblib.hash((self.key, *key)))

@@ -16,6 +16,7 @@ from sbi_vm.amplitudes.generate import to_frame
 from sbi_vm.amplitudes.likelihoods import Likelihood
 from sbi_vm.amplitudes.quantities import quantities
 from sbi_vm.amplitudes.settings import load_analysis
+from sbi_vm.seeding import new_seed
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.detectors import Detector, ToyDetector
 from sbi_vm.simulators.vector_meson.events import EventGenerator
@@ -68,7 +69,7 @@ def likelihood_of(settings: Any) -> Likelihood:
 
 
 def fit_once(settings: dict[str, Any], cross_checks: bool = False, **options: Any) -> FittedBin:
-    seed = int(torch.randint(2**31, ()))
+    seed = new_seed()
     return fit(settings, cross_checks=cross_checks, seed=seed, progress=False, **options).bins[0]
 
 

@@ -1,18 +1,19 @@
 """Pseudo-data from a known GPD, and a fit's slices against it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from sbi_vm.gpd.data import Channel, GPDData, Noise
+from sbi_vm.gpd.data import Channel, GPDData
 from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
 from sbi_vm.simulators.gpd.operators import GPD, Functionals
 
-__all__ = ["exact_data", "score_in_words", "slice_points", "with_truth"]
+__all__ = ["exact_data", "relative_error", "score_in_words", "slice_points", "with_truth"]
 
 
 def exact_data(
@@ -37,7 +38,7 @@ def exact_data(
         sizes = values[functionals.kind == kind].abs()
         errors[functionals.kind == kind] = 0.05 * sizes.clamp(min=0.3 * sizes.median())
     channels = Channel("H", flavour), Channel("H", flavour, plus=False)
-    return GPDData(functionals, values, Noise.independent(errors), channels, odd.long())
+    return replace(GPDData.of_one_function(functionals, values, errors), channels=channels)
 
 
 def slice_points(
@@ -61,8 +62,12 @@ def with_truth(
     return posterior.bands(points).assign(truth=known.draws_at(points)[0].numpy())
 
 
+def relative_error(bands: pd.DataFrame) -> float:
+    """The RMS error over the truth's RMS."""
+    return float(np.linalg.norm(bands["mean"] - bands["truth"]) / np.linalg.norm(bands["truth"]))
+
+
 def score_in_words(bands: pd.DataFrame) -> str:
-    """The RMS error over the truth's RMS, and the 1σ coverage."""
+    """`relative_error`, and the 1σ coverage."""
     error = (bands["mean"] - bands["truth"]).abs()
-    relative = np.linalg.norm(error) / np.linalg.norm(bands["truth"])
-    return f"{relative:.0%}, {(error <= bands['sd']).mean():.0%}"
+    return f"{relative_error(bands):.0%}, {(error <= bands['sd']).mean():.0%}"

@@ -18,6 +18,7 @@ from sbi_vm.papers.experiments import Point, experiment, grid, likelihood_of, lu
 from sbi_vm.papers.study import Effort, Findings, Headline
 from sbi_vm.plots.studies import by_quantity_figure, points_figure
 from sbi_vm.priors import AmplitudePrior
+from sbi_vm.seeding import new_seed
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS, Tier
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector
 from sbi_vm.simulators.vector_meson.family import DetectorKind, random_detector
@@ -105,7 +106,7 @@ def _budget(tier: str, simulations: int, effort: Effort) -> pd.DataFrame:
         task.simulator,
         simulations,
         trainer=trainer,
-        seed=int(torch.randint(2**31, ())),
+        seed=new_seed(),
         max_num_epochs=effort.size(15, 1),
     )
     observed = task.simulator(task.prior.sample((effort.size(20, 2),)))
@@ -159,7 +160,7 @@ def recipes(effort: Effort) -> Findings:
         num_observations=effort.size(10, 1),
         num_truths=effort.size(200, 5),
         max_seconds=seconds,
-        seed=int(torch.randint(2**31, ())),
+        seed=new_seed(),
         progress=bool(effort.label),
     )
     headlines = [

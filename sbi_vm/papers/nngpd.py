@@ -11,6 +11,7 @@ from sbi_vm.papers.gpd_slices import exact_data, score_in_words, slice_points, w
 from sbi_vm.papers.study import Effort, Findings, Headline
 from sbi_vm.plots.gpd import loss_figure, slices_figure
 from sbi_vm.plots.studies import points_figure
+from sbi_vm.seeding import new_seed
 from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll
 from sbi_vm.simulators.gpd.operators import Kind
 
@@ -72,7 +73,7 @@ def noise(effort: Effort) -> Findings:
         slice_points(_SLICES, flavour="u"),
         _settings(effort),
         repeats=effort.size(2, 1),
-        seed=int(torch.randint(2**31, ())),
+        seed=new_seed(),
         progress=bool(effort.label),
     )
     labels = {"epistemic_sd": "sd without noise", "data_sd": "shift from the noise"}

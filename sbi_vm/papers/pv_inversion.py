@@ -11,7 +11,13 @@ from sbi_vm.gpd.posterior import EnsembleOfGPDs
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
 from sbi_vm.gpd.report import surfaces
 from sbi_vm.io.report import Section
-from sbi_vm.papers.gpd_slices import exact_data, score_in_words, slice_points, with_truth
+from sbi_vm.papers.gpd_slices import (
+    exact_data,
+    relative_error,
+    score_in_words,
+    slice_points,
+    with_truth,
+)
 from sbi_vm.papers.study import Effort, Findings, Headline
 from sbi_vm.plots.gpd import slices_figure, surfaces_figure
 from sbi_vm.plots.studies import points_figure
@@ -76,12 +82,12 @@ def closure(effort: Effort) -> Findings:
     table = pd.concat(effort.each(_noiseless, tasks))
     rows, sections, headlines = [], [], []
     for (name, weight), bands in table.groupby(["name", "lambda_x"], sort=False):
-        error = ((bands["mean"] - bands["truth"]) ** 2).sum() / (bands["truth"] ** 2).sum()
-        rows.append({"truth": name, "weight": weight, "gpd": error**0.5, "cff": bands["cff"].max()})
+        error = relative_error(bands)
+        rows.append({"truth": name, "weight": weight, "gpd": error, "cff": bands["cff"].max()})
         if weight == default.lambda_x:
             sections.append(Section(f"Closure on {name} (Fig. 1)", figure=slices_figure(bands)))
             paper = "small beside 0.1" if name != "GK" else ""
-            ours = f"{error**0.5:.0%}, with Re 𝓗 fitted to {bands['cff'].max():.1%}"
+            ours = f"{error:.0%}, with Re 𝓗 fitted to {bands['cff'].max():.1%}"
             headlines.append(Headline(f"error of H⁺ without noise, on {name}", paper, ours))
     labels = {"gpd": "relative error of $H^+$", "cff": "relative error of the CFF"}
     figure = points_figure(pd.DataFrame(rows), "weight", r"$\lambda_x$", labels, "truth", True)
