@@ -10,13 +10,13 @@ from joblib import Parallel, delayed
 from toy_study import pulls_and_coverage
 
 from sbi_vm import InputError, fit
-from sbi_vm.amplitudes.generate import to_frame
 from sbi_vm.papers.experiments import experiment, luminosity_for
 from sbi_vm.priors import AmplitudePrior
+from sbi_vm.pseudodata.angle_files import to_frame
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector
-from sbi_vm.simulators.vector_meson.events import EventGenerator
+from sbi_vm.simulators.vector_meson.lab_events import LabGenerator
 from sbi_vm.simulators.vector_meson.observables import cross_sections
 from sbi_vm.simulators.vector_meson.runs import clas12_runs
 
@@ -41,7 +41,7 @@ CONDITIONS = {
 }
 
 
-def with_background(data: pd.DataFrame, generator: EventGenerator, share: float) -> pd.DataFrame:
+def with_background(data: pd.DataFrame, generator: LabGenerator, share: float) -> pd.DataFrame:
     """Isotropic events under the peak, less a sideband twice as wide."""
     flat = to_frame(generator.monte_carlo(12 * len(data))).drop(columns="weight")
     expected = len(data) * share / (1 - share)
@@ -65,7 +65,7 @@ def one_truth(condition: Condition, seed: int, index: int) -> tuple[np.ndarray, 
             ]
             if condition.background:
                 table["data"] = with_background(
-                    table["data"], EventGenerator(run), condition.background
+                    table["data"], LabGenerator.of_angles(run), condition.background
                 )
             tables.append(
                 table | {"luminosity": luminosity, "luminosity_error": condition.luminosity_error}

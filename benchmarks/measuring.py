@@ -8,11 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import psutil
-
-Outcome = TypeVar("Outcome")
 
 _COMMAND = Path(sys.executable).with_name("sbi-vm")
 _TIMED_CALL = """
@@ -32,7 +30,7 @@ class Cost(NamedTuple):
         return f"{self.seconds:.{2 if self.seconds < 1 else 1}f} s, {self.gigabytes:.1f} GB"
 
 
-def timed(job: Callable[[], Outcome]) -> tuple[float, Outcome]:
+def timed[Outcome](job: Callable[[], Outcome]) -> tuple[float, Outcome]:
     start = time.perf_counter()
     outcome = job()
     return time.perf_counter() - start, outcome

@@ -13,9 +13,9 @@ from torch import Tensor
 from toy_study import pulls_and_coverage
 
 from sbi_vm import AmplitudeModel
-from sbi_vm.amplitudes.exact import exact_posterior
-from sbi_vm.amplitudes.likelihoods import Likelihood
-from sbi_vm.amplitudes.routes import auto_posterior
+from sbi_vm.amplitudes.likelihood.forms import Likelihood
+from sbi_vm.amplitudes.posterior.exact import exact_posterior
+from sbi_vm.amplitudes.posterior.routes import auto_posterior
 from sbi_vm.papers.experiments import experiment, likelihood_of, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded

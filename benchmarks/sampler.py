@@ -6,7 +6,7 @@ import time
 import numpy as np
 import torch
 
-from sbi_vm.amplitudes.exact import exact_posterior
+from sbi_vm.amplitudes.posterior.exact import exact_posterior
 from sbi_vm.papers.experiments import experiment, likelihood_of, luminosity_for
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.seeding import seeded

@@ -15,13 +15,12 @@ from measuring import by_command, by_python, timed
 from peers import TIER, iminuit_fit, laddu_fit
 
 from sbi_vm import fit, generate, gpd_cff
-from sbi_vm.amplitudes.generate import to_frame
 from sbi_vm.papers.experiments import experiment, luminosity_for
 from sbi_vm.priors import AmplitudePrior
+from sbi_vm.pseudodata.angle_files import to_frame
 from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector
-from sbi_vm.simulators.vector_meson.lab_detector import ToyLabDetector
-from sbi_vm.simulators.vector_meson.lab_events import LabGenerator, detect
+from sbi_vm.simulators.vector_meson.lab_events import LabGenerator
 from sbi_vm.simulators.vector_meson.models import rho_like
 from sbi_vm.simulators.vector_meson.runs import Run
 
@@ -145,8 +144,9 @@ def features(folder: Path) -> None:
             f"train('out', simulations={count})",
         )
     for count in (30_000, 300_000):
-        events = LabGenerator(Run(10.6), "phi").events(count)
-        to_frame(detect(events, ToyLabDetector(), keep_lost=True)).to_parquet(folder / "mc.parquet")
+        generator = LabGenerator(Run(10.6), "phi")
+        sample = generator.detect(generator.events(count), keep_lost=True)
+        to_frame(sample).to_parquet(folder / "mc.parquet")
         both(
             f"train-surrogate, {count:,} events",
             "train-surrogate mc.parquet -o out",

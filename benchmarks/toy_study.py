@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.detectors import ToyDetector
-from sbi_vm.simulators.vector_meson.events import EventGenerator
 from sbi_vm.simulators.vector_meson.intensity import basis, bilinears
+from sbi_vm.simulators.vector_meson.lab_events import LabGenerator
 from sbi_vm.simulators.vector_meson.runs import clas12_runs
 
 
@@ -36,7 +36,7 @@ def cramer_rao(
     c = bilinears(tier.amplitudes(theta.double()), tier).float()
     information = torch.zeros(len(c), len(c))
     for run, table in zip(clas12_runs(tier), settings["run"], strict=True):
-        columns = EventGenerator(run, detector).quadrature(8192)
+        columns = LabGenerator.of_angles(run, detector=detector).quadrature(8192)
         states = torch.randint(2, (2, 8192)) * 2.0 - 1
         columns |= {"helicity": states[0], "target_spin": states[1]}
         g = basis(run.events(columns, "_true"), tier)

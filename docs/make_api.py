@@ -50,7 +50,9 @@ def entry(name: str, thing: Any) -> list[str]:
         text = textwrap.fill(call(name, thing), 100, subsequent_indent="    ")
         parts.append(f"```text\n{text}\n```")
     parts.append(prose(thing))
-    for key in vars(thing) if inspect.isclass(thing) else ():
+    bases = thing.__mro__ if inspect.isclass(thing) else ()
+    ours = [base for base in bases if base.__module__.startswith("sbi_vm")]
+    for key in dict.fromkeys(key for base in reversed(ours) for key in vars(base)):
         member = getattr(thing, key, None)
         own = inspect.isroutine(member) or isinstance(member, property)
         if own and not key.startswith(("_", "model_")) and member.__doc__:

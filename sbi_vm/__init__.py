@@ -7,14 +7,10 @@ from sbi_vm.backends import workers
 from sbi_vm.errors import InputError
 
 if TYPE_CHECKING:
-    from sbi_vm.amplitudes.demo import demo
     from sbi_vm.amplitudes.fit import fit
-    from sbi_vm.amplitudes.generate import generate
-    from sbi_vm.amplitudes.generate_lab import generate_lab
-    from sbi_vm.amplitudes.network import AmplitudeModel
+    from sbi_vm.amplitudes.network.model import AmplitudeModel
+    from sbi_vm.amplitudes.network.training import train
     from sbi_vm.amplitudes.sdme import fit_sdme
-    from sbi_vm.amplitudes.surrogate_training import train_surrogate
-    from sbi_vm.amplitudes.training import train
     from sbi_vm.ddpm import DDPM
     from sbi_vm.diagnostics.calibration import calibrate
     from sbi_vm.diagnostics.comparison import compare
@@ -22,6 +18,10 @@ if TYPE_CHECKING:
     from sbi_vm.gpd.cff import gpd_cff
     from sbi_vm.gpd.fit import gpd_fit
     from sbi_vm.papers.reproduce import reproduce
+    from sbi_vm.pseudodata.angle_files import generate
+    from sbi_vm.pseudodata.lab_files import generate_lab
+    from sbi_vm.pseudodata.surrogate_training import train_surrogate
+    from sbi_vm.tour import demo
 
 __all__ = [
     "DDPM",
@@ -51,14 +51,14 @@ _MODULES = {
     "calibrate": "diagnostics.calibration",
     "compare": "diagnostics.comparison",
     "train_ensemble": "diagnostics.ensemble",
-    "demo": "amplitudes.demo",
+    "demo": "tour",
     "fit": "amplitudes.fit",
     "fit_sdme": "amplitudes.sdme",
-    "generate": "amplitudes.generate",
-    "generate_lab": "amplitudes.generate_lab",
-    "AmplitudeModel": "amplitudes.network",
-    "train": "amplitudes.training",
-    "train_surrogate": "amplitudes.surrogate_training",
+    "generate": "pseudodata.angle_files",
+    "generate_lab": "pseudodata.lab_files",
+    "AmplitudeModel": "amplitudes.network.model",
+    "train": "amplitudes.network.training",
+    "train_surrogate": "pseudodata.surrogate_training",
     "gpd_cff": "gpd.cff",
     "gpd_fit": "gpd.fit",
     "reproduce": "papers.reproduce",

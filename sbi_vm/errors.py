@@ -3,13 +3,17 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-__all__ = ["MOST_SIMULATIONS", "InputError", "require_within", "suggestion"]
+__all__ = ["MOST_SIMULATIONS", "InputError", "TooFewEventsError", "require_within", "suggestion"]
 
 MOST_SIMULATIONS = 20_000_000
 
 
 class InputError(ValueError):
     """Something in a user's files or settings. The message names it, and says what to do."""
+
+
+class TooFewEventsError(InputError):
+    """A bin that is too thin to fit, although nothing is wrong with the files."""
 
 
 def require_within(what: str, count: int, fewest: int, most: int) -> None:

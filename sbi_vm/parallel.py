@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
@@ -16,8 +16,6 @@ from sbi_vm.seeding import seeded
 
 __all__ = ["in_threads", "one_thread", "run_tasks", "stream_tasks"]
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Torch's default follows OMP_NUM_THREADS, which joblib and dask set for their workers.
 _THREADS = min(torch.get_num_threads(), 4)
@@ -35,7 +33,9 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_threads[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     """Like `map`, with only a few items in memory. `function` must draw no random numbers."""
     with one_thread(), ThreadPoolExecutor(_THREADS) as pool:
         running: deque[Future[Result]] = deque()
@@ -46,7 +46,9 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
         yield from (future.result() for future in running)
 
 
-def _run(function: Callable[..., Result], stream: tuple[int, ...], task: tuple[Any, ...]) -> Result:
+def _run[Result](
+    function: Callable[..., Result], stream: tuple[int, ...], task: tuple[Any, ...]
+) -> Result:
     with one_thread(), seeded(*stream):
         return function(*task)
 
@@ -57,7 +59,7 @@ def _run_on_worker(*call: Any) -> Any:
         return _run(*call)
 
 
-def stream_tasks(
+def stream_tasks[Result](
     function: Callable[..., Result],
     tasks: Iterable[tuple[Any, ...]],
     streams: Sequence[tuple[int, ...]],
@@ -79,7 +81,7 @@ def stream_tasks(
     yield from tqdm(results, description, len(streams), disable=not description, delay=0.5)
 
 
-def run_tasks(
+def run_tasks[Result](
     function: Callable[..., Result],
     tasks: Iterable[tuple[Any, ...]],
     streams: Sequence[tuple[int, ...]],

@@ -1,1 +1,6 @@
-"""The analysis that turns events or SDME tables into helicity amplitudes."""
+"""Helicity amplitudes of a vector meson, from events or from published SDMEs.
+
+`fit` and `fit_sdme` lead through the stages, each a folder that knows only the earlier ones:
+
+    events ─► likelihood ─► network ─► posterior ─► checks ─► output
+"""

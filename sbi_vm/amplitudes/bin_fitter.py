@@ -4,18 +4,21 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from sbi_vm.amplitudes.bin_events import BinRows, Estimate
-from sbi_vm.amplitudes.closure import projections, rosenbluth
-from sbi_vm.amplitudes.event_likelihood import event_likelihood
-from sbi_vm.amplitudes.exact import scale_free_prior
-from sbi_vm.amplitudes.fitted_bin import FittedBin
-from sbi_vm.amplitudes.ml import maximum_likelihood
-from sbi_vm.amplitudes.network import AmplitudeModel
+from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
+from sbi_vm.amplitudes.checks.projections import projections, rosenbluth
+from sbi_vm.amplitudes.events.rows import BinRows
+from sbi_vm.amplitudes.likelihood.bin_model import BinModel, Estimate
+from sbi_vm.amplitudes.likelihood.of_events import event_likelihood
+from sbi_vm.amplitudes.likelihood.s_wave import without_s_wave
+from sbi_vm.amplitudes.network.model import AmplitudeModel
+from sbi_vm.amplitudes.posterior.exact import BinPosterior, scale_free_prior
+from sbi_vm.amplitudes.posterior.ml import maximum_likelihood
+from sbi_vm.amplitudes.posterior.routes import posterior_by
 from sbi_vm.amplitudes.quantities import Conventions
-from sbi_vm.amplitudes.routes import posterior_by
-from sbi_vm.amplitudes.s_wave import without_s_wave
 from sbi_vm.amplitudes.settings import Analysis, Method
 from sbi_vm.errors import InputError
+from sbi_vm.io.checkpoints import Record
+from sbi_vm.seeding import new_seed, seeded
 from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
 from sbi_vm.simulators.vector_meson.kinematics import MESONS, t_min
 
@@ -34,13 +37,15 @@ class BinFitter:
     others: dict[int, Estimate] = field(default_factory=dict)
 
     def estimate(self, rows: BinRows) -> Estimate:
+        rows = BinModel(**vars(rows))
         model, slopes = rows.model(self.others)
         likelihood, _ = event_likelihood(model)
         best, _ = likelihood.maximize(model.first_fit, 50)
         return rows.estimate(model, slopes, bilinears_by_column(best, rows.tier)[:, 0])
 
-    def fit(self, rows: BinRows) -> FittedBin:
-        analysis, (model, slopes) = self.analysis, rows.model(self.others)
+    def fit(self, task: tuple[BinRows, Record | None]) -> FittedBin:
+        rows, finished = task
+        analysis, (model, slopes) = self.analysis, BinModel(**vars(rows)).model(self.others)
         findings = slopes.by_name()
         if self.others:
             findings["feed_in"] = 1 - model.count / rows.kinematics["events"]
@@ -48,7 +53,10 @@ class BinFitter:
             model, s_wave = without_s_wave(model)
             findings |= s_wave
         likelihood, test = event_likelihood(model)
-        if self.method == "ml":
+        checks_seed = new_seed()
+        if finished:
+            posterior = BinPosterior.from_record(likelihood, finished)
+        elif self.method == "ml":
             posterior = maximum_likelihood(model, analysis.bootstrap)
         else:
             t_prime = self._t_prime(rows) if analysis.threshold_envelope else None
@@ -70,12 +78,13 @@ class BinFitter:
             bilinears_by_column(test.columns_of(theta), rows.tier).T,
             rows.kinematics["epsilon"],
         )
-        return fitted.cross_checked(
-            analysis.prior,
-            free_sdmes=fitted.best_fit.free_sdmes(epsilon),
-            projections=projections(model, c, epsilon),
-            rosenbluth=rosenbluth(model, c.mean(0)),
-        )
+        with seeded(checks_seed):
+            return fitted.cross_checked(
+                analysis.prior,
+                free_sdmes=fitted.best_fit.free_sdmes(epsilon),
+                projections=projections(model, c, epsilon),
+                rosenbluth=rosenbluth(model, c.mean(0)),
+            )
 
     def _t_prime(self, rows: BinRows) -> float:
         Q2, xB, t, weight = (

@@ -12,9 +12,9 @@ from joblib import parallel_config
 
 from sbi_vm.amplitudes.bin_fitter import BinFitter
 from sbi_vm.amplitudes.bins import SkippedBin, fit_each, require_one
-from sbi_vm.amplitudes.event_data import EventData, open_events
-from sbi_vm.amplitudes.fitted_bin import FittedBin
-from sbi_vm.amplitudes.network import AmplitudeModel
+from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
+from sbi_vm.amplitudes.events.event_data import EventData, open_events
+from sbi_vm.amplitudes.network.model import AmplitudeModel
 from sbi_vm.amplitudes.result import Result
 from sbi_vm.amplitudes.resuming import fit_checkpoints
 from sbi_vm.amplitudes.settings import Analysis, Method, PriorName, load_analysis
@@ -111,11 +111,17 @@ def _fit_all(
     passes = math.log(_NEGLIGIBLE_FEED_IN) / math.log(feed_in) if feed_in else 0
     for number in range(min(int(passes), _MOST_PASSES)):
         label = description and f"Feed-in, pass {number + 1}"
-        others, _ = fit_each(
-            events.labels, events.rows, fitter.estimate, (seed, number), label, saved
-        )
+        others, _ = fit_each(events.labels, events.rows, fitter.estimate, (seed, number), label)
         fitter = replace(fitter, others=others)
-    return fit_each(events.labels, events.rows, fitter.fit, (seed,), description, saved)
+    saved = saved and saved.within(seed)
+    return fit_each(
+        events.labels,
+        lambda number: (events.rows(number), saved and saved.load(number)),
+        fitter.fit,
+        (seed,),
+        description,
+        (lambda number, bin_: saved.save(number, bin_.posterior.record())) if saved else None,
+    )
 
 
 def _record(settings: Analysis, events: EventData) -> dict[str, Any]:

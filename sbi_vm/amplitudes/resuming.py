@@ -1,31 +1,15 @@
-"""What a fit saves of each finished bin, and what those bins depend on."""
+"""What the finished bins of a killed fit depend on."""
 
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sbi_vm.amplitudes.bin_events import Estimate
-from sbi_vm.amplitudes.closure import Projections, Rosenbluth
-from sbi_vm.amplitudes.exact import BinPosterior
-from sbi_vm.amplitudes.fitted_bin import CrossChecks, FittedBin
-from sbi_vm.amplitudes.hypotheses import BestFit, Chi2, FreeSDMEs
-from sbi_vm.amplitudes.likelihoods import GaussianLikelihood, UnbinnedLikelihood
-from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.settings import Analysis
-from sbi_vm.amplitudes.slopes import Slopes
 from sbi_vm.io.checkpoints import Checkpoints
 from sbi_vm.io.root import split_tree
 from sbi_vm.io.tables import expand
-from sbi_vm.samplers import ImportanceCheck
-from sbi_vm.simulators.vector_meson.amplitudes import Tier
 
 __all__ = ["fit_checkpoints"]
-
-_CLASSES = (
-    *(FittedBin, BinPosterior, ImportanceCheck, Conventions, Tier, Estimate, Slopes),
-    *(GaussianLikelihood, UnbinnedLikelihood),
-    *(CrossChecks, BestFit, Chi2, FreeSDMEs, Projections, Rosenbluth),
-)
 
 
 def fit_checkpoints(folder: str | Path, analysis: Analysis, options: object) -> Checkpoints:
@@ -35,7 +19,7 @@ def fit_checkpoints(folder: str | Path, analysis: Analysis, options: object) -> 
         exclude={"run": {"__all__": {"data", "mc"}}, "variation": True}
     )
     inputs = version("sbi-vm"), settings, list(map(_state, sources)), options
-    return Checkpoints(Path(folder), _CLASSES, "").within(inputs)
+    return Checkpoints(Path(folder)).within(inputs)
 
 
 def _state(source: Any) -> object:

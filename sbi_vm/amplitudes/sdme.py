@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 
 from sbi_vm.amplitudes.bins import describe, fit_each, require_one
-from sbi_vm.amplitudes.exact import scale_free_prior
-from sbi_vm.amplitudes.fitted_bin import FittedBin
-from sbi_vm.amplitudes.likelihoods import GaussianLikelihood
+from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
+from sbi_vm.amplitudes.events.sdme_hepdata import is_hepdata, read_hepdata_sdmes
+from sbi_vm.amplitudes.likelihood.forms import GaussianLikelihood
+from sbi_vm.amplitudes.posterior.exact import scale_free_prior
+from sbi_vm.amplitudes.posterior.routes import auto_posterior
 from sbi_vm.amplitudes.quantities import Conventions
 from sbi_vm.amplitudes.result import Result
-from sbi_vm.amplitudes.routes import auto_posterior
-from sbi_vm.amplitudes.sdme_hepdata import is_hepdata, read_hepdata_sdmes
 from sbi_vm.amplitudes.settings import PriorName
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.tables import Source, Table, read_table

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.exact import exact_posterior
-from sbi_vm.amplitudes.likelihoods import GaussianLikelihood
+from sbi_vm.amplitudes.likelihood.forms import GaussianLikelihood
+from sbi_vm.amplitudes.posterior.exact import exact_posterior
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators import VectorMesonSimulator
 from sbi_vm.simulators.vector_meson.observables import isotropic_bilinears

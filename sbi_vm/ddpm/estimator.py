@@ -20,6 +20,7 @@ __all__ = ["DiffusionEstimator"]
 _DEFAULT_STEPS = {"deterministic": 20, "ancestral": 200}
 # The Gaussian fit only has to set the scale; weighted fully, it crowds out learning the shape.
 _GAUSSIAN_WEIGHT = 0.3
+_NEWTON_STEPS, _NEWTON_TOLERANCE = 30, 1e-3
 _CHUNK = 4096  # rows whose activations stay in the cache
 
 
@@ -116,8 +117,9 @@ class DiffusionEstimator(ConditionalDensityEstimator):
     ) -> Tensor:
         return solver(lambda y, t: self.net.velocity(y, y.new_full((1,), t), context), y, angles)
 
-    def _flow(self, y: Tensor, context: Tensor, angles: list[float]) -> tuple[Tensor, Tensor]:
-        """The deterministic map of rows, and the log determinant of that very map."""
+    def _flow(self, y: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        """The deterministic sampler's map of rows of noise, and the Jacobian of that very map."""
+        angles = self._angles(True)[::-1]
 
         def one_row(y: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
             end = self._solve(integrate, y, context, angles)
@@ -129,7 +131,33 @@ class DiffusionEstimator(ConditionalDensityEstimator):
             with_jacobian(*pair) for pair in zip(y.split(rows), context.split(rows), strict=True)
         ]
         jacobians, ends = (torch.cat(part) for part in zip(*parts, strict=True))
-        return ends, jacobians.slogdet().logabsdet
+        return ends, jacobians
+
+    def _noise_behind(self, y: Tensor, context: Tensor) -> Tensor:
+        """The inverse of `_flow`, by Newton's method.
+
+        Stepping the other way is only a start: between two modes that map folds over itself, and
+        its density counts the same noise three times.
+        """
+        with torch.no_grad():
+            noise = self._solve(integrate, y, context, self._angles(True))
+            end, jacobian = self._flow(noise, context)
+            miss, length = y - end, torch.ones_like(y[:, :1])
+            for _ in range(_NEWTON_STEPS):
+                rows = (miss.norm(dim=1) > _NEWTON_TOLERANCE).nonzero()[:, 0]
+                if not len(rows):
+                    break
+                step = torch.linalg.solve_ex(jacobian[rows], miss[rows]).result
+                trial = noise[rows] + length[rows] * step
+                end, slope = self._flow(trial, context[rows])
+                closer = (y[rows] - end).norm(dim=1) < miss[rows].norm(dim=1)
+                length[rows] = torch.where(closer[:, None], 4, 0.25).mul(length[rows]).clamp(max=1)
+                rows = rows[closer]
+                noise[rows], jacobian[rows] = trial[closer], slope[closer]
+                miss[rows] = y[rows] - end[closer]
+        # A step of length zero, which carries the gradient of the solution.
+        miss = y - self._solve(integrate, noise, context, self._angles(True)[::-1])
+        return noise + torch.linalg.solve_ex(jacobian, miss - miss.detach()).result
 
     def _rows(self, count: int, condition: Tensor) -> list[Tensor]:
         """The encoder's outputs, repeated for `count` draws of each observation."""
@@ -141,11 +169,11 @@ class DiffusionEstimator(ConditionalDensityEstimator):
         return (mean + log_scale.exp() * y) * self.theta_scaler.scale + self.theta_scaler.centre
 
     def _log_density(
-        self, noise: Tensor, log_scale: Tensor, unbounded: Tensor, theta: Tensor
+        self, noise: Tensor, jacobian: Tensor, log_scale: Tensor, unbounded: Tensor, theta: Tensor
     ) -> Tensor:
-        """All of log q but the determinant of the flow."""
         return (
             -(noise.square() / 2 + math.log(2 * math.pi) / 2 + log_scale).sum(-1)
+            - jacobian.slogdet().logabsdet
             - self.theta_scaler.scale.log().sum()
             - self.transform.log_abs_det_jacobian(unbounded, theta)
         )
@@ -171,20 +199,21 @@ class DiffusionEstimator(ConditionalDensityEstimator):
         """Deterministic draws with their exact density, as importance weights need."""
         context, mean, log_scale = self._rows(math.prod(sample_shape), condition)
         noise = torch.randn_like(mean)
-        y, log_determinant = self._flow(noise, context, self._angles(True)[::-1])
+        y, jacobian = self._flow(noise, context)
         unbounded = self._unbounded(y, mean, log_scale)
         theta = self.transform(unbounded)
-        log_prob = self._log_density(noise, log_scale, unbounded, theta) - log_determinant
+        log_prob = self._log_density(noise, jacobian, log_scale, unbounded, theta)
         shape = (*sample_shape, len(condition))
         return theta.reshape(*shape, *self.input_shape), log_prob.reshape(shape)
 
     def log_prob(self, input: Tensor, condition: Tensor, **kwargs: Any) -> Tensor:
-        """The density of the deterministic sampler, up to the error of its steps."""
+        """The density of the deterministic sampler."""
         input, condition, batch = self._broadcast_and_align(input, condition)
         context, mean, log_scale = self._rows(1, condition.flatten(0, 1))
         theta = input.flatten(0, 1)
         unbounded = self.transform.inv(theta)
         y = (self.theta_scaler(unbounded) - mean) * torch.exp(-log_scale)
-        noise, log_determinant = self._flow(y, context, self._angles(True))
-        log_prob = self._log_density(noise, log_scale, unbounded, theta) + log_determinant
+        noise = self._noise_behind(y, context)
+        _, jacobian = self._flow(noise, context)
+        log_prob = self._log_density(noise, jacobian, log_scale, unbounded, theta)
         return log_prob.reshape(len(input), batch)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sbi_vm.ddpm.config import DDPMConfig
-from sbi_vm.embeddings import GatedMLP
+from sbi_vm.gated import GatedMLP
 
 __all__ = ["PaperNetwork", "ResidualNetwork"]
 

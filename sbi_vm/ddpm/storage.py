@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_model
 from torch import nn
 from torch.distributions import Distribution, Transform, biject_to
 from torch.distributions.transforms import IndependentTransform
@@ -15,7 +15,7 @@ from sbi_vm.ddpm.config import DDPMConfig
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.devices import device_of
 from sbi_vm.errors import InputError
-from sbi_vm.io.output import FORMAT_VERSION, check_format, staged
+from sbi_vm.io.output import FORMAT_VERSION, check_format, save_tensors, staged
 from sbi_vm.seeding import seeded
 
 __all__ = ["load_estimator", "save_estimator", "support_transform"]
@@ -53,7 +53,7 @@ def save_estimator(estimator: DiffusionEstimator, folder: str | Path) -> None:
         "support_probe": _support_probe(estimator).tolist(),
     }
     with staged(folder) as scratch:
-        save_model(estimator, str(scratch / "model.safetensors"))
+        save_tensors(scratch / "model.safetensors", estimator.state_dict())
         (scratch / "model.json").write_text(json.dumps(description, indent=2), "utf-8")
 
 

@@ -2,27 +2,25 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
-from scipy.stats import chi2
 
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.gpd.closure import closure_points, score
 from sbi_vm.gpd.data import Channel, GPDData
+from sbi_vm.gpd.findings import GPDFindings
 from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.gpd.nngpd import NNGPDSettings, fit_nngpd
 from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
 from sbi_vm.gpd.tables import read_data, read_points
 from sbi_vm.io.output import provenance, staged
-from sbi_vm.io.report import Check, write_report
+from sbi_vm.io.report import write_report
 from sbi_vm.io.tables import Source
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
@@ -34,48 +32,13 @@ Method = Literal["gaussian", "pvdnn", "nngpd", "ddpm"]
 Settings = PVSettings | NNGPDSettings | None
 
 
-@dataclass(frozen=True)
-class GPDResult:
+class GPDResult(GPDFindings):
     """A fit, with `bands`, the contents of `gpd.csv`.
 
     Attributes:
         data: the data that the method used.
         closure: for a network, its `score` on pseudo-data from a known GPD that fits the data.
     """
-
-    method: str
-    posterior: GPDPosterior
-    data: GPDData
-    predictions: torch.Tensor
-    bands: pd.DataFrame
-    closure: dict[str, float] | None
-    notes: list[str]
-    seed: int
-
-    @property
-    def chi2(self) -> float:
-        """Of the posterior mean."""
-        return self.data.chi2(self.predictions)
-
-    @property
-    def checks(self) -> list[Check]:
-        passed = bool(chi2.sf(self.chi2, len(self.data)) > 1e-3)
-        message = f"χ² = {self.chi2:.1f} for {len(self.data)} data."
-        if isinstance(self.posterior, GaussianPosterior) and self.posterior.error_factor > 1:
-            message += (
-                " No smooth GPD describes them, so their errors were multiplied by "
-                f"{self.posterior.error_factor:.1f} for the bands."
-            )
-        elif not passed:
-            message += " The fit does not describe the data, so do not trust its bands."
-        found = [Check("Goodness of fit", passed, message)]
-        if self.closure:
-            message = (
-                f"On pseudo-data from a known GPD, the error is {self.closure['error']:.0%} of the "
-                f"GPD's RMS, and the 1σ band covers {self.closure['coverage_1']:.0%} of the truth."
-            )
-            found.append(Check("Closure", self.closure["coverage_1"] >= 0.5, message))
-        return found
 
     def save(self, folder: str | Path) -> None:
         """Write `gpd.csv`, `posterior.nc` and `report.html`."""

@@ -1,18 +1,14 @@
 """What the report of a GPD fit shows."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
 from sbi_vm.gpd.data import GPDData
+from sbi_vm.gpd.findings import GPDFindings
 from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
 from sbi_vm.io.report import Section
 from sbi_vm.plots.gpd import data_figure, loss_figure, slices_figure, surfaces_figure
 from sbi_vm.simulators.gpd.operators import Kind
-
-if TYPE_CHECKING:
-    from sbi_vm.gpd.fit import GPDResult
 
 __all__ = ["sections", "surfaces"]
 
@@ -29,7 +25,7 @@ _BANDS = {
 _KIND_NAMES = {Kind.REAL: "Re CFF", Kind.IMAGINARY: "Im CFF", Kind.VALUE: "forward limit"}
 
 
-def sections(result: "GPDResult") -> list[Section]:
+def sections(result: GPDFindings) -> list[Section]:
     closure = "".join(f" {check.message}" for check in result.checks if check.name == "Closure")
     found = [
         Section(
@@ -48,7 +44,7 @@ def sections(result: "GPDResult") -> list[Section]:
     return found
 
 
-def _against_data(result: "GPDResult") -> pd.DataFrame:
+def _against_data(result: GPDFindings) -> pd.DataFrame:
     data, where = result.data, result.data.functionals
     columns = {"x": where.x, "xi": where.xi, "t": where.t, "value": data.values}
     columns |= {"error": data.noise.errors, "fit": result.predictions}

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from sbi_vm.errors import InputError
@@ -73,7 +73,8 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: object = None
         compact = {
             name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()
         }
-        save_file(compact, scratch / path.name, {"json": json.dumps(metadata)})
+        # Its own save_file would leave the file readable by its owner alone.
+        (scratch / path.name).write_bytes(save(compact, {"json": json.dumps(metadata)}))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:

@@ -8,19 +8,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.event_data import open_events
-from sbi_vm.amplitudes.event_likelihood import event_likelihood
+from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
+from sbi_vm.amplitudes.events.event_data import open_events
 from sbi_vm.amplitudes.fit import fit
-from sbi_vm.amplitudes.fitted_bin import FittedBin
-from sbi_vm.amplitudes.generate import to_frame
-from sbi_vm.amplitudes.likelihoods import Likelihood
+from sbi_vm.amplitudes.likelihood.bin_model import BinModel
+from sbi_vm.amplitudes.likelihood.forms import Likelihood
+from sbi_vm.amplitudes.likelihood.of_events import event_likelihood
 from sbi_vm.amplitudes.quantities import quantities
 from sbi_vm.amplitudes.settings import load_analysis
+from sbi_vm.pseudodata.angle_files import to_frame
 from sbi_vm.seeding import new_seed
 from sbi_vm.simulators.vector_meson.amplitudes import Tier
 from sbi_vm.simulators.vector_meson.detectors import Detector, ToyDetector
-from sbi_vm.simulators.vector_meson.events import EventGenerator
 from sbi_vm.simulators.vector_meson.gauge import fix_gauge
+from sbi_vm.simulators.vector_meson.lab_events import LabGenerator
 from sbi_vm.simulators.vector_meson.models import TruthModel
 from sbi_vm.simulators.vector_meson.runs import Run, clas12_runs
 
@@ -54,8 +55,8 @@ def experiment(
     """Settings for `fit`, with fresh data and MC."""
     tables = []
     for run in runs or clas12_runs(tier):
-        generator = EventGenerator(run, detector, **cell)
-        data = to_frame(generator.data(tier.amplitudes(theta), luminosity))
+        generator = LabGenerator.of_angles(run, tier.amplitudes(theta), detector, **cell)
+        data = to_frame(generator.data(luminosity))
         acceptance = float(generator.quadrature(1024)["weight"].sum()) / (4 * torch.pi)
         mc = to_frame(generator.monte_carlo(int(mc_factor * max(len(data), 10) / acceptance)))
         tables.append({**asdict(run), "data": data, "mc": mc, "luminosity": luminosity})
@@ -65,7 +66,7 @@ def experiment(
 def likelihood_of(settings: Any) -> Likelihood:
     """Of the first bin."""
     with open_events(load_analysis(settings)) as events:
-        return event_likelihood(events.rows(0).model({})[0])[0]
+        return event_likelihood(BinModel(**vars(events.rows(0))).model({})[0])[0]
 
 
 def fit_once(settings: dict[str, Any], cross_checks: bool = False, **options: Any) -> FittedBin:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.labels import label
-from sbi_vm.amplitudes.network import AmplitudeModel
+from sbi_vm.amplitudes.network.model import AmplitudeModel
 from sbi_vm.ddpm import DDPM
 from sbi_vm.diagnostics.calibration import Calibration
 from sbi_vm.diagnostics.comparison import compare

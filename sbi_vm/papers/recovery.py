@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.labels import label
-from sbi_vm.amplitudes.tables import stacked
+from sbi_vm.amplitudes.output.tables import stacked
 from sbi_vm.io.report import Section
 from sbi_vm.papers.experiments import Point, fit_once, grid, rms
 from sbi_vm.papers.study import Effort, Findings, Headline

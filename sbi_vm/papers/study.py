@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -11,8 +11,6 @@ from sbi_vm.parallel import run_tasks
 from sbi_vm.seeding import new_streams
 
 __all__ = ["Effort", "Findings", "Headline", "Study"]
-
-Value = TypeVar("Value")
 
 
 class Headline(NamedTuple):
@@ -39,10 +37,12 @@ class Effort:
     quick: bool
     label: str | None
 
-    def size(self, full: Value, quick: Value) -> Value:
+    def size[Value](self, full: Value, quick: Value) -> Value:
         return quick if self.quick else full
 
-    def each(self, function: Callable[..., Value], tasks: Iterable[tuple[Any, ...]]) -> list[Value]:
+    def each[Value](
+        self, function: Callable[..., Value], tasks: Iterable[tuple[Any, ...]]
+    ) -> list[Value]:
         tasks = list(tasks)
         return run_tasks(function, tasks, new_streams(len(tasks)), self.label)
 

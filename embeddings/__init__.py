@@ -1,7 +1,0 @@
-"""Networks that any sbi estimator takes as its embedding net."""
-
-from sbi_vm.embeddings.amplitudes import EventEmbedding, MomentEmbedding, PrecisionEmbedding
-from sbi_vm.embeddings.gated import GatedMLP
-from sbi_vm.embeddings.table import TableEmbedding
-
-__all__ = ["EventEmbedding", "GatedMLP", "MomentEmbedding", "PrecisionEmbedding", "TableEmbedding"]

@@ -1,0 +1,1 @@
+"""Judging a fit. In: a bin's likelihood and draws. Out: a `FittedBin`, with its verdicts."""

@@ -1,0 +1,1 @@
+"""Sampling. In: a `Likelihood` and a prior. Out: a `BinPosterior` of exact draws."""
