@@ -175,7 +175,7 @@ def test_polarization_errors_leave_less_to_learn_from_the_asymmetries(luminosity
     errors = {"target_polarization_error": 0.1, "dilution_error": 0.1}
     diluted = with_runs(settings, target_polarization=1, dilution=0.8, **errors)
     mean = fit(settings).bins[0].posterior.theta.mean(0)
-    points = torch.stack([mean, mean * torch.tensor([1] * 9 + [4] * 8)])
+    points = torch.stack([mean, mean * torch.tensor([1] * 9 + [-1] * 8)])
     loss = [-likelihood_of(s).log_prob(points).diff() for s in (settings, diluted)]
     assert 0 < loss[1] < 0.95 * loss[0]
 
