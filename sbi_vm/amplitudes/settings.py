@@ -35,7 +35,7 @@ __all__ = [
 
 MesonName = Literal["phi", "rho0", "omega", "kstar"]
 Method = Literal["auto", "exact", "ddpm", "ml"]
-PriorName = Literal["hierarchical", "isotropic", "box"]
+PriorName = Literal["physical", "hierarchical", "isotropic", "box"]
 TierName = Literal["unpolarized", "longitudinal", "full"]
 Edges = dict[str, tuple[float, float]]
 
@@ -67,6 +67,7 @@ _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Polarization = Annotated[float, Field(ge=-1, le=1)]
 _RelativeError = Annotated[float, Field(ge=0, le=0.1)]
 _Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+_Point = dict[Literal["Q2", "xB", "minus_t"], _Positive]
 _Source = Annotated[Any, AfterValidator(_source)]
 _Formula = Annotated[str, AfterValidator(_parsed)]
 _Cuts = Annotated[list[_Formula], BeforeValidator(lambda c: [c] if isinstance(c, str) else c)]
@@ -170,6 +171,7 @@ class Analysis(_Settings):
     gauge: Literal["principal", "im_U11", "im_T00_flip"] = "principal"
     prior: PriorName = "hierarchical"
     threshold_envelope: bool = False
+    quote_at: Literal["mean", "centre"] | list[_Point] = "mean"
     s_wave: bool = False
     bootstrap: Annotated[int, Field(ge=0, le=10_000)] = 0
     reference_epsilon: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -209,6 +211,8 @@ class Analysis(_Settings):
         for (i, one), (j, other) in combinations(enumerate(self.bin), 2):
             if all(one[n][0] < other[n][1] and other[n][0] < one[n][1] for n in one):
                 raise ValueError(f"bins {i} and {j} overlap; fit them in separate analyses")
+        if isinstance(self.quote_at, list) and len(self.quote_at) != len(self.edges):
+            raise ValueError(f"'quote_at' must list a point for each of the {len(self.edges)} bins")
         if self.bootstrap in range(1, 10):
             raise ValueError("'bootstrap' must be 0, for Hessian errors, or at least 10")
         if len({variation.name for variation in self.variation}) < len(self.variation):
