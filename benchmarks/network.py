@@ -13,7 +13,7 @@ from torch import Tensor
 from toy_study import pulls_and_coverage
 
 from sbi_vm import AmplitudeModel
-from sbi_vm.amplitudes.likelihood.forms import Likelihood
+from sbi_vm.amplitudes.likelihood.density import Likelihood
 from sbi_vm.amplitudes.posterior.exact import exact_posterior
 from sbi_vm.amplitudes.posterior.routes import auto_posterior
 from sbi_vm.papers.experiments import experiment, likelihood_of, luminosity_for

@@ -1,6 +1,7 @@
 """What the tests of whole analyses share."""
 
 import tomllib
+from dataclasses import asdict
 from functools import partial
 
 import pandas as pd
@@ -8,6 +9,9 @@ from typer.testing import CliRunner
 
 import sbi_vm
 from sbi_vm.cli import app
+from sbi_vm.pseudodata.angle_files import to_frame
+from sbi_vm.simulators.vector_meson.lab_events import LabGenerator
+from sbi_vm.simulators.vector_meson.runs import clas12_runs
 
 fit = partial(sbi_vm.fit, cross_checks=False, progress=False)
 
@@ -26,12 +30,26 @@ def in_memory(path):
     return settings | {"bins": {"minus_t": settings["bins"]["minus_t"][:2]}}
 
 
+def experiment(tier, theta, luminosity, detector=None, generated=60_000):
+    runs = []
+    for run in clas12_runs(tier):
+        generator = LabGenerator.of_angles(run, tier.amplitudes(theta), detector)
+        files = {"data": generator.data(luminosity), "mc": generator.monte_carlo(generated)}
+        runs.append(asdict(run) | {key: to_frame(rows) for key, rows in files.items()})
+    return with_runs({"meson": "rho0", "run": runs}, luminosity=luminosity)
+
+
+def with_runs(settings, **changes):
+    return settings | {"run": [run | changes for run in settings["run"]]}
+
+
 def pulls(summary, folder):
     merged = summary.merge(pd.read_csv(folder / "truth.csv"))
-    measured = merged[merged["quantity"].str.match("(re|im)_T|sigma|R|r0")]
+    measured = merged[~merged["quantity"].str.startswith("abs_")]
     return (measured["mean"] - measured["value"]) / measured["sd"]
 
 
 def assert_same_posterior(draws, baseline):
     assert ((draws.mean() - baseline.mean()) / baseline.std()).abs().max() < 0.2
     assert (draws.std() / baseline.std() - 1).abs().median() < 0.05
+    assert (draws.std() / baseline.std() - 1).abs().max() < 0.2

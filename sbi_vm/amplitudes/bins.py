@@ -1,6 +1,6 @@
 """Fitting bins one by one, so that a bad one never costs the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ def _attempt[Fitted](function: Callable[[Any], Fitted], argument: Any) -> Fitted
 
 
 def fit_each[Fitted](
-    labels: list[str],
+    labels: Mapping[int, str],
     load: Callable[[int], Any],
     fit_bin: Callable[[Any], Fitted],
     stream: tuple[int, ...],
@@ -46,12 +46,12 @@ def fit_each[Fitted](
         description: of the progress bar, if there is to be one.
         finished: is told of each bin as soon as it is fitted.
     """
-    numbers = range(len(labels))
+    numbers = list(labels)
     tasks = ((fit_bin, _attempt(load, number)) for number in numbers)
     outcomes = stream_tasks(_attempt, tasks, [(*stream, n) for n in numbers], description)
     found = {}
     skipped = []
-    for number, outcome in enumerate(outcomes):
+    for number, outcome in zip(numbers, outcomes, strict=True):
         if isinstance(outcome, Exception):
             label = labels[number]
             message = f"Bin {number}{label and f' ({label})'} was not fitted. {outcome}"

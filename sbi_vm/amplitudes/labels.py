@@ -7,6 +7,7 @@ __all__ = ["label"]
 _SYMBOLS = {
     "sigma_T": r"$\sigma_T$",
     "sigma_L": r"$\sigma_L$",
+    "sigma_U": r"$\sigma_T + \varepsilon\sigma_L$",
     "R": r"$R = \sigma_L/\sigma_T$",
     "R_with_flip": r"$R$, flip marginalized",
     "cos_theta": r"$\cos\theta$",
@@ -26,6 +27,8 @@ _SYMBOLS = {
 
 def label(name: str) -> str:
     """A quantity's name in mathtext. Other names are shown as they are."""
+    if name.startswith("free_"):
+        return f"free {label(name.removeprefix('free_'))}"
     parts = re.fullmatch(r"(?:(re|im|abs)_)?([TUnr])(?:(\d+)?_)?([01]m?[01])(_flip)?", name)
     if not parts:
         return _SYMBOLS.get(name, name.replace("$", r"\$"))

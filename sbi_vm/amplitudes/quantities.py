@@ -1,26 +1,26 @@
 """From amplitudes to the named quantities of the results, and their summary."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from sbi_vm.simulators.vector_meson import observables
 from sbi_vm.simulators.vector_meson.amplitudes import (
+    TIERS,
     Tier,
     negate_longitudinal_photon,
     to_components,
 )
 from sbi_vm.simulators.vector_meson.gauge import Gauge, fix_gauge, gauge_zeros
+from sbi_vm.simulators.vector_meson.intensity import bilinears
 
-__all__ = ["Conventions", "quantities", "quantity_tensors", "summarize"]
+__all__ = ["Conventions", "of_bilinears", "quantities", "named_quantities", "summarize"]
 
-# The significance below which a quantity is consistent with zero: 95% for one real number, and
-# for the modulus of two, which stays away from zero even when both vanish.
-_SIGNED_THRESHOLD, _MODULUS_THRESHOLD = 1.96, 2.75
-# Clearly over a half: the fraction itself is uncertain by about 0.1.
-_PRIOR_DOMINATED = 0.6
+_UNPOLARIZED = TIERS["unpolarized"]
 
 
 @dataclass(frozen=True)
@@ -35,50 +35,53 @@ class Conventions:
 
 def quantities(theta: Tensor, epsilon: float, conventions: Conventions) -> pd.DataFrame:
     """One column for each reported quantity, and one row for each row of theta."""
-    columns = quantity_tensors(theta, epsilon, conventions)
-    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
+    names, values = named_quantities(theta, epsilon, conventions)
+    return pd.DataFrame(values.numpy(), columns=names, copy=False)
 
 
-def quantity_tensors(theta: Tensor, epsilon: float, conventions: Conventions) -> dict[str, Tensor]:
+def named_quantities(
+    theta: Tensor, epsilon: float, conventions: Conventions
+) -> tuple[list[str], Tensor]:
+    """The same, differentiable."""
     tier = conventions.tier
     amplitudes = fix_gauge(tier.amplitudes(theta.double()), tier, conventions.gauge)
-    sigma_T, sigma_L, R = observables.cross_sections(amplitudes)
+    c = bilinears(amplitudes, _UNPOLARIZED)
     if not conventions.absolute:
-        amplitudes = amplitudes / (sigma_T + epsilon * sigma_L).sqrt()[:, None]
+        amplitudes = amplitudes / (c @ observables.cross_section_weights(epsilon)).sqrt()[:, None]
     shown = negate_longitudinal_photon(amplitudes) if conventions.opposite_sign else amplitudes
 
-    columns = dict(zip(tier.component_names, to_components(shown).T, strict=True))
-    for name in gauge_zeros(tier, conventions.gauge):
-        del columns[name]
-    columns |= {f"abs_{n}": a.abs() for n, a in zip(tier.amplitude_names, shown.T, strict=True)}
-    if conventions.absolute:
-        columns |= {"sigma_T": sigma_T, "sigma_L": sigma_L}
-    columns["R"] = R
-    sdmes = observables.sdmes(amplitudes, epsilon)
-    columns |= dict(zip(observables.SDME_NAMES, sdmes.T, strict=True))
-    if tier.has_flip:
-        columns |= observables.flip_invariants(amplitudes)
-    return columns
+    zeros = gauge_zeros(tier, conventions.gauge)
+    free = {name: place for place, name in enumerate(tier.component_names) if name not in zeros}
+    derived, values = of_bilinears(c, epsilon, conventions.absolute)
+    flips = observables.flip_invariants(amplitudes) if tier.has_flip else {}
+    names = [*free, *(f"abs_{name}" for name in tier.amplitude_names), *derived, *flips]
+    parts = to_components(shown)[:, list(free.values())], shown.abs(), values, *flips.values()
+    return names, torch.column_stack(parts)
 
 
-def summarize(draws: pd.DataFrame, prior_fraction: np.ndarray) -> pd.DataFrame:
-    """Moments, quantiles, the prior's share and upper limits, with one row for each quantity."""
-    q16, q50, q84 = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
-    is_modulus = (draws.min() >= 0) & draws.columns.str.match("abs_|re_[TU]11$")
-    threshold = np.where(is_modulus, _MODULUS_THRESHOLD, _SIGNED_THRESHOLD)
-    consistent_with_zero = abs(q50) < threshold * np.where(q50 > 0, q50 - q16, q84 - q50)
-    return pd.DataFrame(
-        {
-            "quantity": draws.columns,
-            "mean": draws.mean().to_numpy(),
-            "sd": draws.std().to_numpy(),
-            "q16": q16,
-            "q50": q50,
-            "q84": q84,
-            "prior_fraction": prior_fraction,
-            "prior_dominated": prior_fraction > _PRIOR_DOMINATED,
-            "upper_limit": np.where(
-                consistent_with_zero, np.quantile(abs(draws), 0.95, axis=0), np.nan
-            ),
-        }
+@lru_cache(64)
+def _linear_weights(epsilon: float) -> Tensor:
+    """Of σ_T, σ_L, σ_U and σ_U times each SDME."""
+    sigma_T, sigma_U, both = (observables.cross_section_weights(e) for e in (0, epsilon, 1))
+    return torch.vstack([sigma_T, both - sigma_T, sigma_U, observables.sdme_weights(epsilon)]).T
+
+
+def of_bilinears(c: Tensor, epsilon: float, absolute: bool) -> tuple[list[str], Tensor]:
+    """The cross sections, with σ_U = σ_T + εσ_L, and R and the SDMEs, for each row of c."""
+    sigmas, rest = (c[:, : _UNPOLARIZED.num_bilinears] @ _linear_weights(epsilon)).tensor_split(
+        [3], 1
     )
+    values = torch.cat([sigmas, sigmas[:, 1:2] / sigmas[:, :1], rest / sigmas[:, 2:]], 1)
+    names, first = (
+        ["sigma_T", "sigma_L", "sigma_U", "R", *observables.SDME_NAMES],
+        0 if absolute else 3,
+    )
+    return names[first:], values[:, first:]
+
+
+def summarize(draws: pd.DataFrame) -> pd.DataFrame:
+    """Moments and quantiles, with one row for each quantity."""
+    values = np.sort(draws.to_numpy().T)
+    q16, q50, q84 = np.quantile(values, [0.16, 0.5, 0.84], axis=1)
+    moments = {"mean": values.mean(1), "sd": values.std(1, ddof=1)}
+    return pd.DataFrame({"quantity": draws.columns, **moments, "q16": q16, "q50": q50, "q84": q84})

@@ -7,30 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.likelihood.forms import GaussianLikelihood
+from sbi_vm.amplitudes.likelihood.density import Likelihood
 from sbi_vm.amplitudes.posterior.exact import exact_posterior
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators import VectorMesonSimulator
+from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
 from sbi_vm.simulators.vector_meson.observables import isotropic_bilinears
 from sbi_vm.simulators.vector_meson.response import whitener
 
 __all__ = ["ExactSimulatorPosterior", "simulator_likelihood"]
 
 
-def simulator_likelihood(simulator: VectorMesonSimulator, x: Tensor) -> GaussianLikelihood:
+def simulator_likelihood(simulator: VectorMesonSimulator, x: Tensor) -> Likelihood:
     """Gaussian in the sums behind x, with the covariance of a first fit."""
     tier, sums = simulator.tier, simulator.sums(x)
     isotropic = isotropic_bilinears(tier)
     scale = float(sums[:, 0].sum() / (simulator.mean_matrix[:, 0] @ isotropic).sum()) ** 0.5
 
-    def with_covariance_at(c: Tensor) -> GaussianLikelihood:
-        covariances = torch.einsum("ejab,j->eab", simulator.covariance_tensor, scale**2 * c)
-        white = torch.block_diag(*map(whitener, covariances))
-        design = scale**2 * white @ simulator.mean_matrix.flatten(0, 1)
-        return GaussianLikelihood(tier, scale, white @ sums.flatten(), design[None])
+    def about(c: Tensor) -> Likelihood:
+        floored = scale**2 * c.lerp(isotropic, 1e-3)
+        white = torch.block_diag(
+            *map(whitener, torch.einsum("ejab,j->eab", simulator.covariance_tensor, floored))
+        )
+        design, yields = (
+            scale**2 * white @ simulator.mean_matrix.flatten(0, 1),
+            simulator.mean_matrix[:, 0].sum(0),
+        )
+        return Likelihood.of_linear(tier, scale, white @ sums.flatten(), design, yields, c)
 
-    first_fit = with_covariance_at(isotropic).first_fit()
-    return with_covariance_at(first_fit.lerp(isotropic, 1e-3))
+    return about(bilinears_by_column(about(isotropic).search(8, 30)[0], tier)[:, 0])
 
 
 @dataclass(frozen=True)

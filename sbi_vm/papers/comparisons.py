@@ -111,7 +111,7 @@ def flip_sector(effort: Effort) -> Findings:
 def _by_all_priors(point: Point) -> pd.DataFrame:
     settings = point.experiment()
     tables = {p: point.against_truth(fit_once(settings, prior=p)) for p in get_args(PriorName)}
-    default = tables["hierarchical"]
+    default = tables["physical"]
     return pd.concat(
         table.assign(prior=prior, shift=(table["mean"] - default["mean"]) / default["sd"])
         for prior, table in tables.items()
@@ -119,7 +119,7 @@ def _by_all_priors(point: Point) -> pd.DataFrame:
 
 
 def prior_scan(effort: Effort) -> Findings:
-    """The same events under the three priors. The paper leaves this for later."""
+    """The same events under each prior. The paper leaves this for later."""
     tables, sections, headlines = {}, [], []
     names = [*_TIER.parameter_names, "sigma_T", "sigma_L", "R"]
     for meson, model in list(MODELS.items())[: effort.size(2, 1)]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
+from sbi_vm.amplitudes.events.columns import KINEMATICS
 from sbi_vm.amplitudes.events.event_data import open_events
 from sbi_vm.amplitudes.fit import fit
-from sbi_vm.amplitudes.likelihood.bin_model import BinModel
-from sbi_vm.amplitudes.likelihood.forms import Likelihood
-from sbi_vm.amplitudes.likelihood.of_events import event_likelihood
+from sbi_vm.amplitudes.likelihood.density import Likelihood
+from sbi_vm.amplitudes.likelihood.joint import marginalize
+from sbi_vm.amplitudes.likelihood.sums import sum_bin
 from sbi_vm.amplitudes.quantities import quantities
 from sbi_vm.amplitudes.settings import load_analysis
 from sbi_vm.pseudodata.angle_files import to_frame
@@ -66,7 +67,9 @@ def experiment(
 def likelihood_of(settings: Any) -> Likelihood:
     """Of the first bin."""
     with open_events(load_analysis(settings)) as events:
-        return event_likelihood(BinModel(**vars(events.rows(0))).model({})[0])[0]
+        rows = events.rows(0)
+    point = {name: rows.kinematics[name] for name in KINEMATICS if name in rows.kinematics}
+    return marginalize({0: sum_bin(rows, point)})[0][0].likelihood
 
 
 def fit_once(settings: dict[str, Any], cross_checks: bool = False, **options: Any) -> FittedBin:

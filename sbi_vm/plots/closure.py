@@ -5,10 +5,40 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from sbi_vm.plots.panels import Label, fixed_grid, grid
 
-__all__ = ["projection_figure", "rosenbluth_figure"]
+__all__ = ["coverage_figure", "projection_figure", "rosenbluth_figure"]
+
+
+def coverage_figure(table: pd.DataFrame, label: Label) -> Figure:
+    """The mean pull and two coverages of each quantity in a closure's table, coloured by bin."""
+    names = list(dict.fromkeys(table["quantity"]))
+    figure = Figure(figsize=(12, 7.5), layout="constrained")
+    panels = figure.subplots(3, sharex=True)
+    places = table["quantity"].map(names.index)
+    bins = table["bin"].rank(method="dense") - 1
+    is_linear = np.array([name.startswith("free_") for name in names])
+    bias, edges = np.where(is_linear, 0.2, 0.8), np.arange(len(names) + 1) - 0.5
+    rows = (
+        ("mean_pull", "mean pull", 0, -bias, bias),
+        ("coverage_68", "68% coverage", 0.68, 0.5, np.ones(len(names))),
+        ("coverage_95", "95% coverage", 0.95, 0.87, np.ones(len(names))),
+    )
+    for axes, (column, title, nominal, low, high) in zip(panels, rows, strict=True):
+        axes.stairs(high, edges, baseline=low, fill=True, color="0.92")
+        axes.axhline(nominal, color="0.4", lw=0.8)
+        spread = 0.6 * (bins - bins.max() / 2) / (bins.max() + 1)
+        points = axes.scatter(places + spread, table[column], 14, table["bin"], zorder=3)
+        axes.set(ylabel=title, xlim=(edges[0], edges[-1]))
+        axes.use_sticky_edges = False
+    panels[-1].set_xticks(range(len(names)), map(label, names), rotation=90, fontsize=9)
+    if bins.max():
+        figure.colorbar(
+            points, ax=panels, label="bin", ticks=MaxNLocator(integer=True), aspect=50, pad=0.01
+        )
+    return figure
 
 
 def projection_figure(table: pd.DataFrame, label: Label, corrected: bool = False) -> Figure:

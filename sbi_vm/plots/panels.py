@@ -62,7 +62,9 @@ def trends(table: pd.DataFrame, names: Sequence[str], x_label: str, label: Label
             _draw_series(axes, values[rows["series"] == key], index * step, f"C{index}")
         if "measured" in rows:
             x = rows["x"] + step * (rows["series"].map(series.index) - 0.5)
-            axes.errorbar(x, rows["measured"], rows["measured_error"], fmt="ks", ms=2.5, lw=0.8)
+            axes.errorbar(
+                x, rows["measured"], rows["measured_error"], fmt="ks", ms=4.5, lw=1.5, zorder=3
+            )
         if axes.get_ylim()[0] < 0 < axes.get_ylim()[1]:
             axes.axhline(0, color="0.8", lw=0.8, zorder=0)
         if table["x"].nunique() == 1:
@@ -82,7 +84,7 @@ def _legend(shown: pd.DataFrame, series: Sequence[str]) -> list[Line2D]:
     if (shown["upper_limit"].notna() & shown["quantity"].str.startswith("abs_")).any():
         keys["95% upper limit"] = {"marker": "v", "color": "0.3"}
     if "measured" in shown and shown["measured"].notna().any():
-        keys["free SDMEs"] = {"marker": "s", "color": "k", "ms": 3}
+        keys["free SDMEs"] = {"marker": "s", "color": "k"}
     return [Line2D([], [], ls="", label=key, **style) for key, style in keys.items()]
 
 

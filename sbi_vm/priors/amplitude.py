@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from sbi_vm.priors.blocks import HIERARCHY, BlockDensity
+from sbi_vm.priors.blocks import HIERARCHY, PHYSICAL, BlockDensity
 from sbi_vm.priors.box import BoxDensity
 from sbi_vm.priors.support import GaugeDomain
 from sbi_vm.simulators.vector_meson.amplitudes import HELICITIES, Tier, get_tier
@@ -17,7 +17,7 @@ from sbi_vm.simulators.vector_meson.kinematics import PROTON_MASS
 
 __all__ = ["AmplitudePrior", "PriorKind", "threshold_envelope"]
 
-PriorKind = Literal["hierarchical", "isotropic", "box"]
+PriorKind = Literal["physical", "hierarchical", "isotropic", "box"]
 
 
 def threshold_envelope(tier: Tier, t_prime: float) -> Tensor:
@@ -38,9 +38,10 @@ class AmplitudePrior(Distribution):
 
     Args:
         tier: "unpolarized", "longitudinal" or "full".
-        kind: "hierarchical" gives the helicity-changing, unnatural and flip blocks a log-uniform
-            size each, relative to T11 and T00. "isotropic" is one Gaussian for all amplitudes.
-            "box" is the paper's flat box times a factor uniform in [0.03, 1].
+        kind: "physical" gives the helicity-changing, unnatural and flip blocks a size each,
+            relative to T11 and T00, and lets T01 and U11 lead theirs. "hierarchical" has isotropic
+            blocks of log-uniform size. "isotropic" is one Gaussian for all amplitudes. "box" is
+            the paper's flat box times a factor uniform in [0.03, 1].
         scale: the RMS of √Σ|A|², or the half-width of the box. Nothing else has units.
         t_prime: t_min − t in GeV², to give the flip amplitudes their threshold behaviour.
         concentration: the shape of the gamma distribution of Σ|A|²; smaller is wider. The default
@@ -52,7 +53,7 @@ class AmplitudePrior(Distribution):
     def __init__(
         self,
         tier: str = "unpolarized",
-        kind: PriorKind = "hierarchical",
+        kind: PriorKind = "physical",
         scale: float = 1.0,
         t_prime: float | None = None,
         concentration: float | None = None,
@@ -72,7 +73,7 @@ class AmplitudePrior(Distribution):
         else:
             self.density = BlockDensity(
                 self.tier,
-                HIERARCHY if kind == "hierarchical" else (),
+                {"physical": PHYSICAL, "hierarchical": HIERARCHY}.get(kind, ()),
                 widths.repeat_interleave(2),
                 concentration or self.tier.num_amplitudes,
             )

@@ -1,7 +1,7 @@
 """Densities that depend only on the norms of blocks of amplitudes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,24 +11,43 @@ from torch.nn.functional import logsigmoid
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, from_components, to_components
 from sbi_vm.simulators.vector_meson.gauge import fix_gauge, log_orbit_volume, rotate_recoil
 
-__all__ = ["HIERARCHY", "Block", "BlockDensity", "membership"]
+__all__ = ["HIERARCHY", "PHYSICAL", "Block", "BlockDensity", "membership"]
 
 _RECOIL_NODES = 1024  # resolves the narrowest peak in α, which the smallest flip block makes
+_LOG_RATIOS = torch.linspace(-20, 10, 6001, dtype=torch.float64)
 
 
 @dataclass(frozen=True)
 class Block:
-    """Amplitudes whose joint norm, relative to that of the rest, is log-uniform in [low, high]."""
+    """Amplitudes whose joint norm r, relative to that of T11 and T00, has a density of its own.
 
-    amplitudes: tuple[str, ...]
+    That of ln r rises as r^`rise` up to `low`, is flat up to `high`, and falls as r^−`fall`.
+
+    Attributes:
+        amplitudes: each with its width within the block, which divides it in the norm.
+        sharpness: of the two corners.
+    """
+
+    amplitudes: dict[str, float]
     low: float
     high: float
+    rise: float
+    fall: float
+    sharpness: float = 2.0
 
 
-_CHANGING = ("T01", "T10", "T1m1")
-_UNNATURAL = ("U11", "U01", "U10", "U1m1")
-_FLIP = tuple(f"{name}_flip" for name in ("T11", "T00", *_CHANGING, *_UNNATURAL))
-HIERARCHY = (Block(_CHANGING, 0.05, 1.0), Block(_UNNATURAL, 0.005, 1.0), Block(_FLIP, 0.03, 1.0))
+def _log_uniform(names: Iterable[str], low: float, high: float) -> Block:
+    """An isotropic Gaussian with a log-uniform scale, which is flat at the origin too."""
+    amplitudes = dict.fromkeys(names, 1.0)
+    return Block(amplitudes, low, high, *[2 * len(amplitudes)] * 3)
+
+
+_CHANGING = {"T01": 1.0, "T10": 0.6, "T1m1": 0.7}
+_UNNATURAL = {"U11": 1.0, "U01": 0.27, "U10": 0.27, "U1m1": 0.2}
+_FLIP = _log_uniform((f"{name}_flip" for name in ("T11", "T00", *_CHANGING, *_UNNATURAL)), 0.03, 1)
+HIERARCHY = (_log_uniform(_CHANGING, 0.05, 1), _log_uniform(_UNNATURAL, 0.005, 1), _FLIP)
+# A steeper rise of U biases fits where U = 0, and a flatter one where it is just visible.
+PHYSICAL = (Block(_CHANGING, 0.42, 0.42, 2.2, 3), Block(_UNNATURAL, 0.9, 0.9, 1.08, 3), _FLIP)
 
 
 def membership(tier: Tier, blocks: Sequence[Block]) -> Tensor:
@@ -39,63 +58,66 @@ def membership(tier: Tier, blocks: Sequence[Block]) -> Tensor:
 
 
 class BlockDensity:
-    """Isotropic within each block, with a gamma-distributed squared norm overall.
+    """A gamma-distributed squared norm, and a direction that depends on the blocks' ratios alone.
 
-    A block's log norm, less that of the leading amplitudes, is uniform with logistic edges of
-    width 1/dimension. That matches a Gaussian with a log-uniform scale, which is flat at the
-    origin too, and has a closed form. With no blocks and `concentration` equal to the number of
-    amplitudes, this is a Gaussian. All components are divided by `widths` first.
+    With no blocks and `concentration` equal to the number of amplitudes, this is a Gaussian. All
+    components are divided by `widths` first.
     """
 
     def __init__(
         self, tier: Tier, blocks: Sequence[Block], widths: Tensor, concentration: float
     ) -> None:
-        blocks = [block for block in blocks if block.amplitudes[0] in tier.amplitude_names]
+        blocks = [block for block in blocks if set(block.amplitudes) <= set(tier.amplitude_names)]
         self.tier, self.widths, self.concentration = tier, widths, concentration
         self._members = membership(tier, blocks)
         self._sizes = self._members.sum(1, keepdim=True)
-        limits = torch.tensor([[b.low, b.high] for b in blocks]).reshape(-1, 2).double().log()
-        self._low, self._high = limits[:, :1], limits[:, 1:]
-        self._metric = self._members / widths**2
+        within = {name: width for block in blocks for name, width in block.amplitudes.items()}
+        self._within = widths.new_tensor([within.get(n[3:], 1) for n in tier.component_names])
+        shapes = [[b.low, b.high, b.rise, b.fall, b.sharpness] for b in blocks]
+        self._shapes = widths.new_tensor(shapes).reshape(-1, 5).T[..., None]
+        # Each block's squared norm, and then that of them all.
+        self._metric = torch.cat([self._members / self._within**2, torch.ones(1, len(widths))])
+        self._metric /= widths**2
 
-        length = self._high - self._low
+        masses = self._of_ratios(_LOG_RATIOS)[0].exp() * (_LOG_RATIOS[1] - _LOG_RATIOS[0])
+        self._cumulative = masses.cumsum(1) / masses.sum(1, keepdim=True)
         log_spheres = math.log(2) + self._sizes / 2 * math.log(math.pi) - (self._sizes / 2).lgamma()
         self._log_constant = float(
             math.log(2)
             + concentration * math.log(concentration)
             - math.lgamma(concentration)
-            + (-torch.expm1(-self._sizes[1:] * length) / length).log().sum()
+            - masses.sum(1).log().sum()
             - log_spheres.sum()
-            - widths.log().sum()
+            - (widths * self._within).log().sum()
         )
+
+    def _of_ratios(self, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
+        """Each block's log density of ln r, up to a constant, and its derivative."""
+        low, high, rise, fall, sharpness = self._shapes.to(log_ratio)
+        above, below = sharpness * (log_ratio - low.log()), sharpness * (high.log() - log_ratio)
+        value = (rise * logsigmoid(above) + fall * logsigmoid(below)) / sharpness
+        return value, rise * (-above).sigmoid() - fall * (-below).sigmoid()
 
     def sample(self, count: int) -> Tensor:
         """Components, in no particular gauge, with one draw per column."""
-        uniform, edge = torch.rand(2, len(self._low), count, dtype=torch.float64)
-        log_ratio = self._low + (self._high - self._low) * uniform + edge.logit() / self._sizes[1:]
+        uniform, offset = torch.rand(2, len(self._cumulative), count, dtype=torch.float64)
+        log_ratio = _LOG_RATIOS[torch.searchsorted(self._cumulative, uniform)]
+        log_ratio += (offset - 0.5) * (_LOG_RATIOS[1] - _LOG_RATIOS[0])
         norms = torch.cat([log_ratio.new_ones(1, count), log_ratio.exp()])
-        squared_norm = torch.distributions.Gamma(self.concentration, self.concentration)
-        norms *= (squared_norm.sample((count,)) / norms.square().sum(0)).sqrt()
         normal = torch.randn(len(self.widths), count, dtype=torch.float64)
         stretch = self._members.T @ (norms / (self._members @ normal.square()).sqrt())
-        return self.widths[:, None] * stretch * normal
+        direction = torch.nn.functional.normalize(self._within[:, None] * stretch * normal, dim=0)
+        squared_norm = torch.distributions.Gamma(self.concentration, self.concentration)
+        return self.widths[:, None] * direction * squared_norm.sample((count,)).sqrt()
 
     def _of_squares(self, squares: Tensor) -> tuple[Tensor, Tensor]:
-        """The log density given each block's squared norm, and twice its gradient."""
-        sizes = self._sizes.to(squares)
-        total, log_norms = squares.sum(0), squares.log() / 2
-        log_ratio = log_norms[1:] - log_norms[:1]
-        above = sizes[1:] * (log_ratio - self._low.to(squares))
-        below = sizes[1:] * (self._high.to(squares) - log_ratio)
-        value = (
-            self.concentration * (total.log() - total)
-            + (logsigmoid(above) + logsigmoid(below)).sum(0)
-            - (sizes * log_norms).sum(0)
-        )
-        by_ratio = sizes[1:] * (below.sigmoid() - above.sigmoid())
+        """The log density given the squared norms of `_metric`, and twice its gradient."""
+        sizes, total, log_norms = self._sizes.to(squares), squares[-1:], squares[:-1].log() / 2
+        of_ratios, by_ratio = self._of_ratios(log_norms[1:] - log_norms[:1])
+        value = self.concentration * (total.log() - total)[0] + of_ratios.sum(0)
         by_log_norm = torch.cat([-by_ratio.sum(0, keepdim=True), by_ratio]) - sizes
-        slope = by_log_norm / squares + 2 * self.concentration * (1 / total - 1)
-        return value + self._log_constant, slope
+        slope = torch.cat([by_log_norm / squares[:-1], 2 * self.concentration * (1 / total - 1)])
+        return value - sizes[:, 0] @ log_norms + self._log_constant, slope
 
     def value_and_gradient(self, components: Tensor) -> tuple[Tensor, Tensor]:
         """The log density of each column of components, and its gradient."""

@@ -35,22 +35,15 @@ class Draws:
     converged: bool
 
     @classmethod
-    def of(cls, target: Target, z: Tensor, mixture: Mixture, min_ess: float = MIN_ESS) -> "Draws":
-        """Apply the target's remainder to draws from the rest of it, and judge them."""
-        z = z[:, _reweight(target.log_remainder(z))]
+    def of(cls, target: Target, z: Tensor, mode: Tensor) -> "Draws":
+        """Judge draws from the target."""
         ess, rhat = _convergence(target.monitor(z))
-        return cls(
-            z,
-            mixture.modes(z),
-            ess,
-            rhat,
-            ess >= min_ess and rhat <= 1 + (_MAX_RHAT - 1) * MIN_ESS / min_ess,
-        )
+        return cls(z, mode, ess, rhat, ess >= MIN_ESS and rhat <= _MAX_RHAT)
 
 
-def next_beta(log_likelihood: Tensor, beta: float, decades: int = 12) -> float:
+def next_beta(log_likelihood: Tensor, beta: float) -> float:
     """The largest step that keeps enough of the effective sample."""
-    steps = (1 - beta) * torch.logspace(-decades, 0, 20 * decades, dtype=torch.float64)
+    steps = (1 - beta) * torch.logspace(-12, 0, 240, dtype=torch.float64)
     weights = (steps[:, None] * log_likelihood).softmax(1)
     allowed = int((weights.square().sum(1) * len(log_likelihood) < 1 / _SURVIVING_FRACTION).sum())
     return 1.0 if allowed == len(steps) else beta + float(steps[max(allowed - 1, 0)])
@@ -61,14 +54,6 @@ def resample(weights: Tensor, count: int | None = None) -> Tensor:
     count = count or len(weights)
     positions = (torch.arange(count) + torch.rand(())) * (len(weights) / count)
     return torch.searchsorted(weights.cumsum(0), positions).clamp(max=len(weights) - 1)
-
-
-def _reweight(log_weights: Tensor) -> Tensor:
-    """Indices that apply the weights, or as much of them as the draws can carry."""
-    if not log_weights.any():
-        return torch.arange(len(log_weights))
-    log_weights = log_weights.double()
-    return resample(len(log_weights) * (next_beta(log_weights, 0, 3) * log_weights).softmax(0))
 
 
 def sweep(

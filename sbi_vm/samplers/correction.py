@@ -118,7 +118,7 @@ def correct(target: Target, z: Tensor) -> Corrected:
         check = ImportanceCheck.of(log_weights)
         chosen = resample(len(log_weights) * log_weights.softmax(0), count)
         if check.pareto_k < _SAFE_PARETO_K:
-            draws = Draws.of(target, proposed[:, chosen], mixture)
+            draws = Draws.of(target, proposed[:, chosen], mixture.modes(proposed[:, chosen]))
             if draws.converged:
                 return Corrected(draws, "weights", check)
 
@@ -132,7 +132,8 @@ def correct(target: Target, z: Tensor) -> Corrected:
         kept.append((particles.z, _traits(target, particles)))
         points, traits = zip(*kept, strict=True)
         if age >= _KEPT_SWEEPS and _has_settled(start, traits, age):
-            draws = Draws.of(target, torch.stack(points, -1).flatten(1), mixture)
+            z = torch.stack(points, -1).flatten(1)
+            draws = Draws.of(target, z, mixture.modes(z))
             if draws.converged:
                 return Corrected(draws, "moves", check)
         if age % _QUICK_SWEEPS == 0:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sbi_vm.samplers.chains import MIN_ESS, Draws, next_beta, record, resample, sweep
+from sbi_vm.samplers.chains import Draws, next_beta, record, resample, sweep
 from sbi_vm.samplers.mixture import Mixture, Phases
 from sbi_vm.samplers.moves import Particles
 from sbi_vm.samplers.target import Target
@@ -34,11 +34,11 @@ def _add_mode(
 
 
 @torch.no_grad()
-def sample_smc(target: Target, num_particles: int = 512, min_ess: float = MIN_ESS) -> Draws:
+def sample_smc(target: Target, num_particles: int = 512) -> Draws:
     """Draw from a posterior that may have several modes, funnels and free phases.
 
     The result holds eight draws per particle. They are taken further and further apart until
-    every monitored quantity has `min_ess` effective draws, or a limit is reached.
+    every monitored quantity has `MIN_ESS` effective draws, or a limit is reached.
     """
     z = target.sample_prior(num_particles)
     particles = Particles.at(target, z, torch.full((num_particles,), 0.3))
@@ -62,7 +62,7 @@ def sample_smc(target: Target, num_particles: int = 512, min_ess: float = MIN_ES
         for _ in range(2):
             mixture = mixture.adapt(z, torch.ones(z.shape[1]) * 2 * num_particles / z.shape[1])
         particles, z = record(target, particles, mixture, _KEPT_SWEEPS, thinning, _FINAL_STEPS)
-        draws = Draws.of(target, z, mixture, min_ess)
+        draws = Draws.of(target, z, mixture.modes(z))
         if draws.converged:
             break
     return draws

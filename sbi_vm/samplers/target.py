@@ -29,9 +29,6 @@ class Target(Protocol):
     def log_densities(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The values of the last two, which cost far less without their gradients."""
 
-    def log_remainder(self, z: Tensor) -> Tensor:
-        """A small part of the log likelihood, so costly that only the final draws get it."""
-
     def better_maximum(self, z: Tensor) -> Tensor | None:
         """A maximum of the likelihood clearly above the one near the column z, if any is found."""
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from helpers import fit, run_cli
+from helpers import fit, run_cli, with_runs
 
 import sbi_vm
 from sbi_vm.amplitudes.quantities import Conventions, quantities
@@ -48,10 +48,6 @@ def experiment(luminosity, factor=None, tier=TIER, generated=150_000):
         }
         runs.append(asdict(run) | files | {"luminosity": luminosity})
     return {"meson": "rho0", "run": runs}
-
-
-def with_runs(settings, **changes):
-    return settings | {"run": [run | changes for run in settings["run"]]}
 
 
 def worst_pull(result, tier=TIER, scale=1.0, names=NATURAL):
@@ -197,14 +193,49 @@ def test_polarization_errors_match_a_numerical_integral():
     assert (exact.log_prob(theta) - expected).std() > 0.5
 
 
-def test_a_shared_luminosity_correlates_the_bins(nominal):
-    result = fit(with_runs(nominal, luminosity_error=0.1) | {"bins": {"Q2": [2, 2.2, 2.4]}})
-    names = ["sigma_T[0]", "sigma_T[1]", "r04_00[1]"]
-    covariance = result.covariance.loc[names, names].to_numpy()
-    correlation = covariance[0] / np.sqrt(covariance[0, 0] * covariance.diagonal())
-    assert 0.7 < correlation[1] < 1
-    assert abs(correlation[2]) < 0.2
+def test_the_draws_of_all_bins_share_the_luminosity(nominal):
+    settings = nominal | {"bins": {"minus_t": [0.6, 0.7, 0.8, 0.9]}}
+    plain, result = fit(settings), fit(with_runs(settings, luminosity_error=0.1))
+    draws = result.to_datatree()["posterior"]["sigma_U"].to_numpy().reshape(-1, 3)
+    names = [f"sigma_U[{number}]" for number in range(3)]
+    assert result.covariance.loc[names, names].to_numpy() == pytest.approx(
+        np.cov(draws.T), rel=1e-4
+    )
+    assert np.corrcoef(draws.T).min() > 0.9
+    # The luminosity drops out of a ratio of bins, and of the angles.
+    alone = np.log(plain.bins[0].draws["sigma_U"] / plain.bins[2].draws["sigma_U"])
+    assert np.log(draws[:, 0] / draws[:, 2]).std() == pytest.approx(alone.std(), rel=0.1)
+    assert abs(result.bins[0].draws["r04_00"].corr(result.bins[1].draws["r04_00"])) < 0.2
+    assert np.corrcoef(result.scale_errors.mean(axis=1), draws[:, 1])[0, 1] < -0.9
     assert result.nuisances["sd"].between(0.5, 0.7).all()
+
+
+def test_a_polarization_error_is_common_to_the_free_sdmes_of_all_bins():
+    settings = experiment(200_000, generated=600_000) | {"bins": {"Q2": [2, 2.2, 2.4]}}
+    names = ["re_r8_10[0]", "re_r8_10[1]"]
+    plain, result = fit(settings), fit(with_runs(settings, beam_polarization_error=0.1))
+    assert plain.free_covariance.loc[names[0], names[1]] == 0
+    values = result.free_sdmes.query("sdme == 're_r8_10'")["value"]
+    assert result.free_covariance.loc[names[0], names[1]] == pytest.approx(
+        values.prod() * 0.1**2 / 3, rel=0.3
+    )
+
+
+@pytest.mark.parametrize(("column", "cause"), [("helicity", "helicity"), ("target_spin", "spin")])
+def test_a_run_with_an_inverted_sign_is_named(column, cause):
+    settings = experiment(15_000, tier=TIERS["longitudinal"])
+    assert not fit(settings).problems
+    settings["run"][1]["data"] = settings["run"][1]["data"].eval(f"{column} = -{column}")
+    result = fit(settings)
+    assert any("Run 2 differs" in problem and cause in problem for problem in result.problems)
+    assert result.summary["failed_checks"].str.contains("Agreement of the runs").all()
+
+
+def test_runs_of_one_energy_give_no_rosenbluth_line(nominal):
+    first = nominal["run"][0]
+    halves = [first | {"cuts": [cut]} for cut in ("Q2 < 2.2", "Q2 >= 2.2")]
+    result = sbi_vm.fit(nominal | {"run": halves}, progress=False)
+    assert result.rosenbluth.empty
 
 
 def test_s_wave():
@@ -260,13 +291,15 @@ def test_variations_give_errors_by_source(checked):
     assert shifts["=up"] / shifts["down"] == pytest.approx(-2, abs=0.4)
     expected = np.linalg.norm(shifts[["=up", "scale", "same"]])
     assert summary.loc["r04_00", "syst"] == pytest.approx(expected)
+    free = checked.free_sdmes.set_index("sdme")
+    assert free.loc["r04_00", "syst"] == pytest.approx(expected, rel=0.2)
 
 
 def test_cross_checks(checked):
     assert not checked.problems
     (fitted,) = checked.bins
     truth = quantities(THETA[None], fitted.kinematics["epsilon"], Conventions(TIER, True)).iloc[0]
-    free = fitted.cross_checks.free_sdmes
+    free = fitted.free_sdmes
     difference = free.values - truth[list(SDME_NAMES)]
     assert 8 < difference @ np.linalg.solve(free.covariance, difference) < 50
     widths = np.sqrt(np.diag(free.covariance)) / fitted.draws[list(SDME_NAMES)].std()
@@ -281,6 +314,8 @@ def test_cross_checks(checked):
     expected = 0.75 * (1 - r + (3 * r - 1) * cos**2)
     assert ((corrected["corrected"] - expected) / corrected["corrected_error"]).abs().max() < 4
     summary = checked.summary.set_index("quantity")
+    assert checked.diagnostics["R_with_flip_ess"].item() >= 1000
+    assert not summary.loc[["re_T11", "R", "sigma_T"], "prior_dominated"].any()
     assert (
         abs(summary.loc["R_with_flip", "mean"] - truth["R"]) < 3 * summary.loc["R_with_flip", "sd"]
     )
@@ -321,9 +356,20 @@ def test_files_for_publication(checked, tmp_path):
         for source in (free, tmp_path / "hepdata/free_sdmes.yaml")
     )
     pd.testing.assert_frame_equal(from_yaml.measured, from_csv.measured, rtol=1e-3)
-    refitted = sbi_vm.fit_sdme(free, covariance=free, cross_checks=False).bins[0].draws["r5_00"]
-    assert refitted.mean() == pytest.approx(
-        checked.bins[0].draws["r5_00"].mean(), abs=0.5 * refitted.std()
+    (refitted,) = sbi_vm.fit_sdme(free, covariance=free, cross_checks=False).bins
+    stored = checked.free_sdmes.set_index("sdme")
+    assert refitted.measured["error"].tolist() == pytest.approx(
+        np.hypot(stored["stat"], stored["syst"]).tolist()
+    )
+    means = refitted.draws[list(SDME_NAMES)].mean()
+    assert ((means - stored["constrained"]) / stored["stat"]).abs().max() < 1
+    assert (
+        next(
+            yaml.safe_load_all(
+                (tmp_path / "hepdata/submission.yaml").read_text().split("---", 2)[2]
+            )
+        )["name"]
+        == "Free SDMEs"
     )
 
 

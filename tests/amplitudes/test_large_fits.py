@@ -14,14 +14,13 @@ from helpers import assert_same_posterior, fit, in_memory, run_cli
 import sbi_vm
 from sbi_vm.amplitudes import bin_fitter
 from sbi_vm.amplitudes.events import event_data
-from sbi_vm.amplitudes.likelihood.bin_model import own_response
-from sbi_vm.amplitudes.likelihood.slopes import Slopes
+from sbi_vm.amplitudes.likelihood.folding import Observables, mean_sums
+from sbi_vm.amplitudes.likelihood.model import Model
 from sbi_vm.amplitudes.settings import load_analysis
 from sbi_vm.io import delimited, store, tables
 from sbi_vm.pseudodata.angle_files import example_theta
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.intensity import bilinears
-from sbi_vm.simulators.vector_meson.response import Summary
 
 
 @pytest.fixture(scope="module")
@@ -48,23 +47,25 @@ def make_everything_large(monkeypatch, held):
 
 
 def test_the_means_use_every_row_however_few_are_held(analysis, monkeypatch):
-    def response():
+    def folded():
         with event_data.open_events(load_analysis(analysis)) as events:
-            rows = events.rows(0)
-            found = own_response(rows.runs[0], rows.tier, slopes, [])
-            return len(found), found.yields, found.relative_variance, found.fold(summary, c)
+            run = events.rows(0).runs[0]
+            return len(run.mc["weight"]), mean_sums(observables, run, coefficients)
 
     tier = TIERS["unpolarized"]
-    c = bilinears(tier.amplitudes(example_theta(tier, "rho0", 0.75).double()), tier)
-    summary, slopes = Summary(tier, c), Slopes(("t",), torch.tensor([3.0]), torch.tensor([[-0.7]]))
-    rows, yields, variance, folded = response()
+    c = bilinears(tier.amplitudes(example_theta(tier, "rho0", 0.75)), tier)
+    model = Model(
+        tier, ("t",), torch.tensor([[-0.7]]), torch.tensor([[0.1]]), torch.tensor([0.3, 0.05])
+    )
+    observables, coefficients = (
+        Observables(model, c, None),
+        torch.cat([c, 0.1 * c.flip(0), 0.01 * c]),
+    )
+    rows, whole = folded()
     make_everything_large(monkeypatch, 9000)
-    streamed = response()
-    assert streamed[0] < rows / 5
-    torch.testing.assert_close(streamed[1], yields, rtol=1e-5, atol=1e-2)
-    assert streamed[2] == pytest.approx(variance, rel=0.1)
-    for name, whole in vars(folded).items():
-        assert (getattr(streamed[3], name) - whole).norm() <= 1e-5 * whole.norm()
+    held, streamed = folded()
+    assert held < rows / 5
+    assert (streamed - whole).norm() <= 1e-5 * whole.norm()
 
 
 def test_parts_of_a_file_are_freed_without_the_garbage_collector(analysis):

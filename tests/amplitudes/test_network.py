@@ -6,17 +6,17 @@ import subprocess
 import sys
 import time
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import fit, in_memory, run_cli
+from helpers import experiment, fit, in_memory, run_cli, with_runs
 from sbi.inference import NPE
 from sbi.neural_nets import MAFConfig
-from test_exact import likelihoods, samples
+from test_exact import measuring
 from torch.testing import assert_close
 
 from sbi_vm import DDPM, AmplitudeModel, InputError, generate, train
-from sbi_vm.amplitudes.likelihood.forms import GaussianLikelihood
 from sbi_vm.amplitudes.posterior.exact import exact_posterior, scale_free_prior
 from sbi_vm.amplitudes.posterior.routes import auto_posterior, network_posterior
 from sbi_vm.amplitudes.posterior.target import AmplitudeTarget
@@ -25,6 +25,7 @@ from sbi_vm.ddpm.training import train as train_estimator
 from sbi_vm.embeddings import EventEmbedding, MomentEmbedding, PrecisionEmbedding
 from sbi_vm.embeddings.local_fit import LocalFit, Measurement
 from sbi_vm.io.output import load_tensors
+from sbi_vm.papers.experiments import likelihood_of
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.pseudodata.angle_files import example_theta
 from sbi_vm.samplers import ImportanceCheck, correct
@@ -32,7 +33,6 @@ from sbi_vm.simulators import EventSimulator, FamilySimulator, PrecisionSimulato
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 from sbi_vm.simulators.vector_meson.detectors import SectorDetector, ToyDetector
 from sbi_vm.simulators.vector_meson.family import random_detector
-from sbi_vm.simulators.vector_meson.intensity import bilinears
 from sbi_vm.simulators.vector_meson.lab_events import LabGenerator
 
 LONGITUDINAL = TIERS["longitudinal"]
@@ -40,14 +40,15 @@ LONGITUDINAL = TIERS["longitudinal"]
 
 def example(tier, absolute=True):
     theta = example_theta(tier, "rho0", 0.75)
-    return likelihoods(samples(tier, theta, 5000, random_detector("six-sector")), absolute)[0]
+    settings = experiment(tier, theta, 5000, random_detector("six-sector"))
+    return likelihood_of(settings if absolute else with_runs(settings, luminosity=None))
 
 
 def errors(draws, exact):
-    """The worst shift, and the median error of the width."""
+    """The worst shift, and the worst error of a width."""
     draws, exact = (theta / theta.norm(dim=1, keepdim=True) for theta in (draws, exact))
     shift = (draws.mean(0) - exact.mean(0)) / exact.std(0)
-    return float(shift.abs().max()), float((draws.std(0) / exact.std(0) - 1).abs().median())
+    return float(shift.abs().max()), float((draws.std(0) / exact.std(0) - 1).abs().max())
 
 
 @pytest.mark.parametrize("absolute", [True, False])
@@ -59,11 +60,11 @@ def test_shipped_models_on_a_held_out_detector(tier, absolute):
     assert not alone.remark
     assert corrected.route.startswith("network")
     shift, width = errors(alone.theta, exact)
-    assert shift < 0.9
-    assert width < 0.2
+    assert shift < 0.5
+    assert width < 0.3
     shift, width = errors(corrected.theta, exact)
-    assert shift < 0.25
-    assert width < 0.05
+    assert shift < 0.2
+    assert width < 0.12
 
 
 @pytest.mark.parametrize(("shift", "stretch"), [(1.5, 1), (0, 0.5), (0, 1.6)])
@@ -78,7 +79,7 @@ def test_wrong_draws_are_corrected(shift, stretch):
     assert corrected.check.efficiency < 0.1
     worst, width = errors(target.monitor(corrected.draws.z), exact)
     assert worst < 0.2
-    assert width < 0.05
+    assert width < 0.1
 
 
 def test_the_importance_check_knows_a_heavy_tail():
@@ -90,11 +91,8 @@ def test_the_importance_check_knows_a_heavy_tail():
 
 
 def test_an_unfamiliar_bin_goes_to_the_exact_sampler():
-    c = bilinears(LONGITUDINAL.amplitudes(example_theta(LONGITUDINAL, "rho0", 0.75)), LONGITUDINAL)
-    design = 100 * torch.eye(54).double()
-    impossible = GaussianLikelihood(
-        LONGITUDINAL, 1.0, design @ c.double() + 40 * torch.randn(54), design[None]
-    )
+    possible = measuring(LONGITUDINAL, example_theta(LONGITUDINAL, "rho0", 0.75), 100)
+    impossible = replace(possible, observed=40 * torch.randn(54).double())
     assert auto_posterior(impossible).route == "exact sampler"
     assert not network_posterior(impossible).converged
 

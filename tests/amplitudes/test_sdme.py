@@ -3,6 +3,7 @@ from importlib.resources import files
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from sbi_vm import InputError, fit_sdme
 
@@ -49,7 +50,8 @@ def test_covariance_enters_chi2_in_the_tables_order(table):
     total = covariance[table["sdme"]].to_numpy() + np.diag(table["syst"] ** 2)
     residuals = fitted.draws[table["sdme"]].to_numpy() - table["value"].to_numpy()
     chi2 = (residuals * np.linalg.solve(total, residuals.T).T).sum(1)
-    log_likelihood = fitted.posterior.likelihood.log_prob(fitted.posterior.theta)
+    scaled = torch.tensor(fitted.draws.filter(regex="^(re|im)_[TU]").to_numpy())
+    log_likelihood = fitted.posterior.likelihood.log_prob(scaled)
     assert -2 * log_likelihood.numpy() == pytest.approx(chi2)
 
 

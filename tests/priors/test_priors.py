@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators.vector_meson.amplitudes import negate_longitudinal_photon
 
-kinds = pytest.mark.parametrize("kind", ["hierarchical", "isotropic", "box"])
+kinds = pytest.mark.parametrize("kind", ["physical", "hierarchical", "isotropic", "box"])
 
 
 @kinds
@@ -24,7 +24,7 @@ def test_draws_lie_in_a_support_with_a_correct_bijection(tier, kind):
     assert_close(transform.log_abs_det_jacobian(free[0], theta[0]), jacobian.slogdet()[1])
 
 
-@pytest.mark.parametrize("kind", ["hierarchical", "isotropic"])
+@pytest.mark.parametrize("kind", ["physical", "hierarchical", "isotropic"])
 def test_density_describes_the_draws(tier, kind):
     prior = AmplitudePrior(tier.name, kind, t_prime=0.3)
     theta = prior.sample((4000,)).double()
@@ -36,12 +36,12 @@ def test_density_describes_the_draws(tier, kind):
     assert pulls[inside].abs().max() < 4
 
 
-@pytest.mark.parametrize("kind", ["hierarchical", "box"])
+@pytest.mark.parametrize("kind", ["physical", "hierarchical", "box"])
 def test_normalization_agrees_with_the_gaussian(tier, kind):
     """The mean of min(1, q/p) under p and of min(1, p/q) under q are the same overlap."""
     p, q = (
         AmplitudePrior(tier.name, kind, 0.4 if kind == "box" else 1),
-        AmplitudePrior(tier.name, "isotropic"),
+        AmplitudePrior(tier.name, "hierarchical" if kind == "physical" else "isotropic"),
     )
 
     def overlap(source, other):

@@ -3,22 +3,28 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.checks.hypotheses import BestFit, Chi2, FreeSDMEs
-from sbi_vm.amplitudes.checks.profile import prior_fractions
-from sbi_vm.amplitudes.checks.projections import Projections, Rosenbluth
-from sbi_vm.amplitudes.likelihood.forms import GaussianLikelihood
+from sbi_vm.amplitudes.checks.free_sdmes import FreeSDMEs
+from sbi_vm.amplitudes.checks.hypotheses import BestFit, Chi2
+from sbi_vm.amplitudes.checks.limits import upper_limits
+from sbi_vm.amplitudes.checks.projections import Projections
+from sbi_vm.amplitudes.checks.runs import Contrasts, Rosenbluth
 from sbi_vm.amplitudes.posterior.exact import BinPosterior
 from sbi_vm.amplitudes.posterior.unseen_flip import ratio_with_flip
-from sbi_vm.amplitudes.quantities import Conventions, quantities, quantity_tensors, summarize
+from sbi_vm.amplitudes.quantities import (
+    Conventions,
+    named_quantities,
+    quantities,
+    summarize,
+)
 from sbi_vm.io.report import Check
 from sbi_vm.priors.amplitude import PriorKind
-from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
+from sbi_vm.samplers.chains import MIN_ESS
 
 __all__ = ["CrossChecks", "FittedBin"]
 
@@ -33,8 +39,7 @@ class CrossChecks:
 
     tests: dict[str, Chi2] = field(default_factory=dict)
     R_with_flip: Tensor | None = None
-    R_with_flip_converged: bool = True
-    free_sdmes: FreeSDMEs | None = None
+    R_with_flip_ess: float = math.inf
     projections: Projections | None = None
     rosenbluth: Rosenbluth | None = None
 
@@ -44,39 +49,54 @@ class FittedBin:
     """One bin of a `Result`.
 
     Attributes:
-        kinematics: means and edges. Its `epsilon` is the one at which the SDMEs are quoted.
-        test: the likelihood whose χ² measures the goodness of fit.
+        kinematics: the quoted point, and the edges. The SDMEs are quoted at its `epsilon`.
         measured: published values and errors to show beside the fit, indexed by quantity.
         findings: further numbers for the table of diagnostics.
+        average: a summary of the means over the bin.
+        contrasts: of each run with the others.
+        common_checks: those that all bins pass or fail together.
     """
 
     number: int
     kinematics: dict[str, float]
     posterior: BinPosterior
-    test: GaussianLikelihood
     conventions: Conventions
     measured: pd.DataFrame = field(default_factory=pd.DataFrame)
     findings: dict[str, float] = field(default_factory=dict)
+    free_sdmes: FreeSDMEs | None = None
+    average: pd.DataFrame | None = None
+    contrasts: Contrasts = field(default_factory=dict)
+    common_checks: tuple[Check, ...] = ()
     cross_checks: CrossChecks = field(default_factory=CrossChecks)
 
     @cached_property
     def best_fit(self) -> BestFit:
-        return BestFit(self.test, self.posterior)
+        return BestFit(self.posterior)
 
-    def cross_checked(self, prior: PriorKind, **checks: object) -> "FittedBin":
+    def _changed(self, *kept: str, **changes: Any) -> "FittedBin":
+        """`replace`, with these cached properties carried over."""
+        changed = replace(self, **changes)
+        vars(changed).update({name: vars(self)[name] for name in kept if name in vars(self)})
+        return changed
+
+    def cross_checked(self, prior: PriorKind, **checks: Any) -> "FittedBin":
         """With these cross-checks and those that need only the likelihood, and the summary made."""
-        changes = {"tests": self.best_fit.tests(), **checks}
+        checks["tests"] = self.best_fit.tests()
         if not self.conventions.tier.has_flip and self.posterior.maximum is None:
-            changes["R_with_flip"], changes["R_with_flip_converged"] = ratio_with_flip(
-                self.test, prior
+            checks["R_with_flip"], checks["R_with_flip_ess"] = ratio_with_flip(
+                self.posterior, prior
             )
-        checked = replace(self, cross_checks=CrossChecks(**changes))  # type: ignore[arg-type]
-        checked.__dict__["best_fit"] = self.best_fit
+        checked = self._changed("best_fit", cross_checks=CrossChecks(**checks))
         _ = checked.summary  # while still on a worker
-        del checked.__dict__["draws"]  # quicker to make again than to send
         return checked
 
-    @cached_property
+    def among_others(self, order: Tensor, checks: tuple[Check, ...]) -> "FittedBin":
+        """With its draws in the order that goes with the other bins', and the common checks."""
+        own = self.posterior
+        posterior = replace(own, theta=own.theta[order], mode=own.mode[order])
+        return self._changed("best_fit", "summary", posterior=posterior, common_checks=checks)
+
+    @property
     def draws(self) -> pd.DataFrame:
         """A column for each quantity."""
         theta, maximum = self.posterior.theta, self.posterior.maximum
@@ -90,17 +110,17 @@ class FittedBin:
     @cached_property
     def summary(self) -> pd.DataFrame:
         def stacked(theta: Tensor) -> Tensor:
-            columns = quantity_tensors(theta, self.kinematics["epsilon"], self.conventions)
-            return torch.stack(list(columns.values()), 1)
+            return named_quantities(theta, self.kinematics["epsilon"], self.conventions)[1]
 
-        posterior, fractions = self.posterior, np.zeros(self.draws.shape[1])
-        if posterior.maximum is None:
-            fractions = prior_fractions(posterior.likelihood, posterior.theta, stacked).numpy()
-        parts = [summarize(self.draws, fractions)]
+        posterior, draws = self.posterior, self.draws
+        fraction = _prior_fractions(posterior, draws) * (posterior.maximum is None)
+        table = summarize(draws).assign(prior_fraction=fraction, prior_dominated=fraction > 0.5)
+        parts = [
+            table.assign(upper_limit=upper_limits(self.best_fit, posterior.theta, stacked, table))
+        ]
         if (ratio := self.cross_checks.R_with_flip) is not None:
-            parts.append(
-                summarize(pd.DataFrame({"R_with_flip": ratio.numpy()}), np.full(1, np.nan))
-            )
+            with_flip = summarize(pd.DataFrame({"R_with_flip": ratio.numpy()}))
+            parts.append(with_flip.assign(prior_dominated=False))
         return pd.concat(parts, ignore_index=True)
 
     @property
@@ -110,21 +130,11 @@ class FittedBin:
 
     @property
     def mode_summaries(self) -> pd.DataFrame:
-        parts = []
+        parts, draws = [], self.draws
         for mode, weight in enumerate(self.mode_weights):
-            draws = self.draws[(self.posterior.mode == mode).numpy()]
-            moments = summarize(draws, np.zeros(draws.shape[1])).loc[:, "quantity":"q84"]
+            moments = summarize(draws[(self.posterior.mode == mode).numpy()])
             parts.append(pd.DataFrame({"mode": mode, "weight": weight, **moments}))
         return pd.concat(parts)
-
-    @cached_property
-    def nuisance_means(self) -> pd.DataFrame:
-        """Each nuisance's mean given each draw, in units of its prior width."""
-        test = self.test
-        c = bilinears_by_column(test.columns_of(self.posterior.theta), test.tier)
-        residual = test.residual(c)
-        means = {name: (shift @ residual).numpy() for name, shift in test.nuisances.items()}
-        return pd.DataFrame(means, self.draws.index)
 
     @cached_property
     def checks(self) -> list[Check]:
@@ -139,10 +149,22 @@ class FittedBin:
             finding = f"The projections have a posterior-predictive probability of {p_value:.2g}."
             advice = "The MC does not describe the angles: check the acceptance and the background."
             checks.append(_probability("Closure", p_value, finding, advice))
-        if not self.cross_checks.R_with_flip_converged:
+        if self.cross_checks.R_with_flip_ess < MIN_ESS:
             message = "Its sampler did not converge, so 'R_with_flip' is rough. R is unaffected."
             checks.append(Check("R with flip amplitudes", False, message))
-        return checks
+        return [*checks, *self.common_checks]
+
+
+def _prior_fractions(posterior: BinPosterior, draws: pd.DataFrame) -> np.ndarray:
+    """The share of each variance that is not the data's noise.
+
+    A mean follows each whitened measurement by its covariance with that measurement's prediction.
+    For Gaussians the result is the prior's share of the precision.
+    """
+    likelihood, values = posterior.likelihood, draws.to_numpy()
+    residuals = likelihood.residual(likelihood.deviation(likelihood.bilinears_of(posterior.theta)))
+    response = residuals.numpy() @ (values - values.mean(0)) / len(values)
+    return (1 - (response**2).sum(0) / values.var(0).clip(1e-300)).clip(0, 1)
 
 
 def _probability(name: str, p_value: float, finding: str, advice: str) -> Check:
@@ -161,6 +183,8 @@ def _sampling(posterior: BinPosterior) -> Check:
         sentences.append(
             f"At least {posterior.ess:.0f} effective draws; R-hat at most {posterior.rhat:.3f}."
         )
+    if posterior.route == "network alone":
+        sentences.append("These draws are not exact: the network's errors are not corrected.")
     if not posterior.converged:
         sentences.append("The intervals are uncertain: compare with another seed or method.")
     return Check("Convergence", posterior.converged, " ".join(filter(None, sentences)))

@@ -1,7 +1,8 @@
-"""The conventional checks on events: projections against the fit, and the Rosenbluth line."""
+"""The histograms of the angles, against the fit."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,17 +10,15 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from sbi_vm.amplitudes.likelihood.of_events import EventModel
-from sbi_vm.simulators.vector_meson.intensity import Events, basis, row_chunks
+from sbi_vm.amplitudes.likelihood.folding import Histograms
+from sbi_vm.amplitudes.likelihood.joint import Marginal
+from sbi_vm.simulators.vector_meson.intensity import Events, basis
 from sbi_vm.simulators.vector_meson.kinematics import wrap_angle
-from sbi_vm.simulators.vector_meson.observables import cross_section_weights
 from sbi_vm.simulators.vector_meson.response import whitener
 
-__all__ = ["Projections", "Rosenbluth", "projections", "rosenbluth"]
+__all__ = ["Projections", "histograms_for", "projections"]
 
 _VARIABLES = {"cos_theta": 1.0, "phi_decay": math.pi, "phi_prod": math.pi, "psi": math.pi}
-_FEWEST_ROWS, _MOST_ROWS = 30_000, 600_000
-_MIN_EPSILON_RANGE = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,48 +35,33 @@ class Projections:
     probability: float
 
 
-def _indicators(events: Events, cells: int) -> Tensor:
+def _cells(events: Events, cells: int) -> tuple[Tensor, int]:
     psi = events.phi_decay - events.phi_prod
     angles = wrap_angle(torch.stack([events.phi_decay, events.phi_prod, psi])) / math.pi
     cell = (
         ((torch.cat([events.cos_theta[None], angles]) + 1) * (cells / 2)).long().clamp(0, cells - 1)
     )
-    cell += cells * torch.arange(len(cell))[:, None]
-    return torch.zeros(len(cell) * cells, len(events)).scatter_(0, cell, 1.0)
+    return cell + cells * torch.arange(len(cell))[:, None], cells * len(cell)
 
 
-def projections(model: EventModel, c: Tensor, epsilon: float) -> Projections:
-    """Given posterior draws of the bilinears, one in each row of c."""
-    cells = int(np.clip(model.count // 25, 3, 12))
-    size, mean = cells * len(_VARIABLES), c.mean(0).float()
-    observed, variance = torch.zeros(2, size, dtype=torch.float64)
-    predicted = torch.zeros(len(c), size, dtype=torch.float64)
-    covariance = torch.zeros(size, size, dtype=torch.float64)
-    most = int(np.clip(5 * model.count, _FEWEST_ROWS, _MOST_ROWS)) // len(model.samples)
-    for sample in model.samples:
-        (events, weight), response = sample.subtracted, sample.response.thinned(most)
-        for rows in row_chunks(len(events)):
-            inside = _indicators(events[rows], cells)
-            observed += inside @ weight[rows]
-            variance += inside @ weight[rows].square()
-        matrix = torch.zeros(size, len(mean), dtype=torch.float64)
-        shares = torch.zeros(2, size, size, dtype=torch.float64)
-        for rows in row_chunks(len(response)):
-            inside, g = (
-                _indicators(response.reconstructed[rows], cells),
-                response.weighted_basis(rows),
-            )
-            matrix += inside @ g.T
-            expected = (mean @ g) / float(response.yields @ mean.double())
-            shares += (inside * torch.stack([expected, expected**2])[:, None]) @ inside.T
-        run = c @ matrix.T
-        predicted += sample.count * run / run[:, :cells].sum(1, keepdim=True)
-        covariance += weight.square().sum() * shares[0] + sample.count**2 * shares[1]
-    white = whitener(covariance)
+def histograms_for(events: float) -> Histograms:
+    return partial(_cells, cells=int(np.clip(events // 25, 3, 12)))
+
+
+def projections(marginal: Marginal, c: Tensor) -> Projections:
+    """Given posterior draws of the bilinears, one in each column of c."""
+    view, likelihood = marginal.sums.histograms, marginal.likelihood
+    assert view is not None
+    observed, cells = view.observed, len(view.observed) // len(_VARIABLES)
+    residuals = marginal.residuals(view.rows, likelihood.deviation(c))
+    predicted, variance = observed - residuals.T, view.covariance.diagonal()
+    predicted *= observed[:cells].sum() / predicted[:, :cells].sum(1, keepdim=True)
+    white = whitener(view.covariance)
     discrepancy = ((observed - predicted) @ white.T).square().sum(1)
 
-    flat = _flat_events(epsilon)
-    generated = (_indicators(flat, cells) @ (mean @ basis(flat, model.tier))).view(-1, cells)
+    flat = _flat_events(marginal.sums.kinematics["epsilon"])
+    W = (c.mean(1).float() @ basis(flat, likelihood.tier)).repeat(len(_VARIABLES))
+    generated = _cells(flat, cells)[0].flatten().bincount(W).view(-1, cells)
     limits = torch.tensor(list(_VARIABLES.values()))[:, None]
     density = (generated / generated.sum(1, keepdim=True) * cells / (2 * limits)).flatten()
     correction = density / predicted.mean(0)
@@ -110,35 +94,3 @@ def _flat_events(epsilon: float) -> Events:
         zeros,
         zeros,
     )
-
-
-@dataclass(frozen=True)
-class Rosenbluth:
-    """Each run's σ_T + εσ_L from its yield, and the straight line through them.
-
-    Only the acceptance comes from the amplitude fit.
-    """
-
-    points: pd.DataFrame
-    line: pd.DataFrame
-
-
-def rosenbluth(model: EventModel, c: Tensor) -> Rosenbluth | None:
-    """None without luminosities, or without two values of ε."""
-    rows = []
-    for sample in model.samples:
-        if model.scale and sample.count > 0:
-            epsilon = float(sample.events.epsilon @ sample.weight / sample.weight.sum())
-            value = float(cross_section_weights(epsilon, model.tier) @ sample.rate(c))
-            relative = math.hypot(sample.variance**0.5 / sample.count, sample.luminosity_error)
-            rows.append((sample.number, epsilon, value, value * relative))
-    points = pd.DataFrame(rows, columns=["run", "epsilon", "value", "error"])
-    if not rows or np.ptp(points["epsilon"]) < _MIN_EPSILON_RANGE:
-        return None
-    (sigma_L, sigma_T), covariance = np.polyfit(
-        points["epsilon"], points["value"], 1, w=1 / points["error"], cov="unscaled"
-    )
-    slope = np.array([1, -sigma_L / sigma_T]) / sigma_T
-    variances = [covariance[1, 1], covariance[0, 0], slope @ covariance @ slope]
-    line = {"value": [sigma_T, sigma_L, sigma_L / sigma_T], "error": np.sqrt(variances)}
-    return Rosenbluth(points, pd.DataFrame(line, ["sigma_T", "sigma_L", "R"]))

@@ -15,19 +15,17 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from sbi_vm.amplitudes.likelihood.forms import GaussianLikelihood, Likelihood
+from sbi_vm.amplitudes.likelihood.density import Likelihood
 from sbi_vm.amplitudes.network.pairs import REACH, choose, images
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.ddpm.storage import load_estimator
 from sbi_vm.embeddings.local_fit import LocalFit, Measurement
 from sbi_vm.errors import InputError
 from sbi_vm.io.output import check_format
-from sbi_vm.priors import AmplitudePrior
+from sbi_vm.priors.amplitude import AmplitudePrior, PriorKind
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier, to_components
 from sbi_vm.simulators.vector_meson.detectors import Detector
 from sbi_vm.simulators.vector_meson.gauge import fix_gauge
-from sbi_vm.simulators.vector_meson.intensity import bilinears
-from sbi_vm.simulators.vector_meson.observables import isotropic_bilinears
 from sbi_vm.simulators.vector_meson.precision import square_root
 from sbi_vm.simulators.vector_meson.runs import Columns
 from sbi_vm.simulators.vector_meson.signature import distance_from, response_signature
@@ -43,12 +41,13 @@ _NEGLIGIBLE = 8.0  # in log evidence
 
 @dataclass(frozen=True)
 class AmplitudeModel:
-    """One network, or an ensemble, for one tier and the hierarchical prior."""
+    """One network, or an ensemble, for one tier and one prior."""
 
     tier: Tier
     members: Sequence[DiffusionEstimator]
     signatures: Tensor
     device: str = "cpu"
+    prior: PriorKind = "physical"
 
     @classmethod
     def load(cls, folder: str | Path) -> "AmplitudeModel":
@@ -63,7 +62,10 @@ class AmplitudeModel:
                 f"{folder}: cannot load the model: {error}. Give a folder that `train` finished."
             ) from error
         members = [load_estimator(Path(folder) / name, None, None) for name in names]
-        return cls(tier, members, torch.tensor(signatures))
+        # The first models knew one prior, and did not name it.
+        return cls(
+            tier, members, torch.tensor(signatures), prior=description.get("prior", "hierarchical")
+        )
 
     @staticmethod
     @cache
@@ -91,28 +93,23 @@ class AmplitudeModel:
                 f"The model is for the {self.tier.name} tier, but these runs need "
                 f"{likelihood.tier.name}. Train one with --tier {likelihood.tier.name}."
             )
-        measurement, pin = _measurement(likelihood)
+        measurement = _measurement(likelihood)
         prior = AmplitudePrior(self.tier.name)
         random = to_components(self.tier.amplitudes(prior.sample((1, _STARTS))))
         starts = torch.cat(
             [measurement.spectral_start(), random + 0.05 * torch.randn_like(random)], 1
         )
         maxima = LocalFit.at(measurement, measurement.descend(starts, _ITERATIONS))
-        return Proposal(
-            self, likelihood, measurement, _distinct(measurement, maxima, separation), pin
-        )
+        return Proposal(self, likelihood, measurement, _distinct(measurement, maxima, separation))
 
 
-def _measurement(likelihood: Likelihood) -> tuple[Measurement, float]:
-    """The likelihood to second order in c, and the precision that holds a free σ_T + σ_L at 1."""
-    c = likelihood.expansion_point()
-    precision = likelihood.curvature(c)
-    information = likelihood.of_bilinears(c[:, None])[1][:, 0] + precision @ c
-    pin = float(precision.diagonal().mean()) if likelihood.scale is None else 0.0
-    total = 2 * isotropic_bilinears(likelihood.tier)
-    root = square_root(precision + pin * torch.outer(total, total))
-    observed = root @ (information + pin * total) / root.square().sum(1).clamp(min=1e-300)
-    return Measurement(likelihood.tier, root[None].float(), observed[None, None].float()), pin
+def _measurement(likelihood: Likelihood) -> Measurement:
+    """The Gaussian form, to first order in c."""
+    design = likelihood.design
+    root = square_root(design.T @ design)
+    information = design.T @ (likelihood.observed + design @ likelihood.reference)
+    observed = root @ information / root.square().sum(1).clamp(min=1e-300)
+    return Measurement(likelihood.tier, root[None].float(), observed[None, None].float())
 
 
 def _distinct(measurement: Measurement, maxima: LocalFit, separation: float) -> LocalFit:
@@ -138,7 +135,6 @@ class Proposal:
     likelihood: Likelihood
     measurement: Measurement
     maxima: LocalFit
-    pin: float
 
     @property
     def familiar(self) -> bool:
@@ -148,8 +144,6 @@ class Proposal:
         amplitudes = self.model.tier.amplitudes(self.maxima.theta)
         misfit = -2 * float(self.measurement.log_likelihood(amplitudes).max())
         plausible = chi2.sf(misfit, int(self.measurement.root.any(-1).sum())) > _IMPLAUSIBLE
-        # An unbinned likelihood's expansion has no χ² to go by.
-        plausible |= not isinstance(self.likelihood, GaussianLikelihood)
         return bool(features.isfinite().all() and plausible and not outside)
 
     def _shares(self, flattening: float = 1.0) -> Tensor:
@@ -174,7 +168,7 @@ class Proposal:
             draws.append(chosen.flatten(0, -2))
         order = torch.randperm(count)
         amplitudes = fix_gauge(tier.amplitudes(torch.cat(draws)[order].double()), tier)
-        return (self.likelihood.scale or 1) * tier.parameters(amplitudes)
+        return self.likelihood.scale * tier.parameters(amplitudes)
 
     def log_weights(self, count: int, prior: AmplitudePrior) -> Tensor:
         """The posterior's density over the network's, for fresh draws."""
@@ -186,9 +180,8 @@ class Proposal:
             options = images(tier, fit.unwhiten(self.measurement, white[:, None]))
             folding = (-fit.whiten(self.measurement, options).square().sum(-1) / 2).log_softmax(0)
             options = options[:, :, 0, 0].double()
-            total = bilinears(tier.amplitudes(options), tier) @ (2 * isotropic_bilinears(tier))
-            theta = (self.likelihood.scale or 1) * options
-            log_p = (self.likelihood.log_prob(theta) - self.pin * (total - 1) ** 2 / 2).logsumexp(0)
+            theta = self.likelihood.scale * options
+            log_p = self.likelihood.log_prob(theta).logsumexp(0)
             log_p += prior.log_prob(theta[0]) + folding[0].flatten()
             log_jacobian = fit.factor[0, 0].diagonal().log().sum()
             weights.append(log_p - log_q[:, 0] - log_jacobian - shares[index].log())

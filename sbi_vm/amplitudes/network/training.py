@@ -23,6 +23,7 @@ from sbi_vm.devices import available_device
 from sbi_vm.errors import MOST_SIMULATIONS, InputError, require_within
 from sbi_vm.io.output import FORMAT_VERSION, load_tensors, save_tensors, staged
 from sbi_vm.parallel import run_tasks
+from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
 from sbi_vm.simulators.vector_meson.family import random_detector
 from sbi_vm.simulators.vector_meson.precision import PrecisionSimulator, family_root, precision_root
@@ -76,6 +77,7 @@ def train(
     description = {
         "format_version": FORMAT_VERSION,
         "tier": chosen.name,
+        "prior": AmplitudePrior().kind,
         "members": members,
         "simulations": simulations,
         "epochs": epochs,
@@ -115,7 +117,9 @@ def _from_analysis(
     """The tier, precisions and signatures of the MC in every bin."""
     with open_events(load_analysis(analysis)) as events:
         label = "Reading the MC" if progress else None
-        found = require_one(*fit_each(events.labels, events.rows, _describe_bin, (seed, 0), label))
+        found = require_one(
+            *fit_each(dict(enumerate(events.labels)), events.rows, _describe_bin, (seed, 0), label)
+        )
     roots, signatures = zip(*found, strict=True)
     return events.tier, torch.cat(roots), [row for rows in signatures for row in rows]
 

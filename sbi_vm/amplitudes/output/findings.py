@@ -15,7 +15,9 @@ from sbi_vm.amplitudes.output import tables
 from sbi_vm.io.output import provenance
 from sbi_vm.samplers.chains import CHAINS
 
-__all__ = ["Findings"]
+__all__ = ["MOST_BINS_IN_A_MATRIX", "Findings"]
+
+MOST_BINS_IN_A_MATRIX = 40
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,39 @@ class Findings:
     seed: int
     notes: list[str]
     varied: tables.Varied = field(default_factory=dict)
+    scale_errors: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    @property
+    def _syst(self) -> pd.Series:
+        """By bin and quantity. It is unknown wherever one source's is."""
+        by_source = self.systematics.drop_duplicates(["bin", "quantity", "source"])
+        squares = by_source.set_index(["bin", "quantity"])["syst"] ** 2
+        return squares.groupby(["bin", "quantity"]).sum(skipna=False) ** 0.5
 
     @property
     def summary(self) -> pd.DataFrame:
         """The contents of `summary.csv`."""
         rows = pd.concat([bin_.summary.assign(bin=bin_.number) for bin_ in self.bins])
-        table = self._by_bin([bin_.kinematics for bin_ in self.bins]).reset_index().merge(rows)
-        if not self.varied:
-            return table
-        by_source = self.systematics.drop_duplicates(["bin", "quantity", "source"])
-        total = by_source.groupby(["bin", "quantity"])["syst"].agg(np.linalg.norm)
-        return table.assign(stat=table["sd"]).join(total, on=["bin", "quantity"])
+        table = self.kinematics.reset_index().merge(rows, on="bin", suffixes=("_mean", ""))
+        if self.varied:
+            table = table.assign(stat=table["sd"]).join(self._syst, on=["bin", "quantity"])
+        return table.join(self.failed_checks, on="bin")
+
+    @property
+    def kinematics(self) -> pd.DataFrame:
+        """Each bin's quoted point and edges."""
+        return self._by_bin([bin_.kinematics for bin_ in self.bins])
+
+    @property
+    def failed_checks(self) -> pd.Series:
+        """The names of the checks that each bin fails, between semicolons."""
+        names = [[check.name for check in b.checks if not check.passed] for b in self.bins]
+        return self._by_bin([{"failed_checks": "; ".join(one)} for one in names])["failed_checks"]
+
+    @property
+    def averages(self) -> pd.DataFrame:
+        """Cross sections averaged evenly between each bin's edges, with their R and SDMEs."""
+        return tables.stacked({b.number: b.average for b in self.bins if b.average is not None})
 
     @property
     def diagnostics(self) -> pd.DataFrame:
@@ -57,20 +81,36 @@ class Findings:
 
     @property
     def covariance(self) -> pd.DataFrame:
-        """Across quantities and bins, with labels such as `R[0]`. Variations are not in it."""
+        """Of the draws, across quantities and bins, with labels such as `R[0]`. Variations are not in it."""
         return tables.covariance(self.bins)
 
     @property
+    def bin_covariances(self) -> pd.DataFrame:
+        """The covariance within each bin, which stays small however many there are."""
+        return tables.stacked({bin_.number: tables.bin_covariance(bin_) for bin_ in self.bins})
+
+    @property
     def nuisances(self) -> pd.DataFrame:
-        return tables.stacked(
-            {b.number: tables.nuisances(b) for b in self.bins if b.test.nuisances}
-        )
+        """What all bins together say of each scale error, in units of its stated size."""
+        draws = self.scale_errors
+        return pd.DataFrame({"pull": draws.mean(), "sd": draws.std()}).reset_index(names="nuisance")
 
     @property
     def free_sdmes(self) -> pd.DataFrame:
-        """With their covariance, beside the amplitudes' own SDMEs."""
-        found = [bin_ for bin_ in self.bins if bin_.cross_checks.free_sdmes]
-        return tables.stacked({bin_.number: tables.free_sdmes(bin_) for bin_ in found})
+        """With their covariance in each bin, beside the amplitudes' own SDMEs."""
+        syst = self._syst if self.varied else None
+        return tables.stacked(
+            {
+                bin_.number: tables.free_sdmes(bin_, None if syst is None else syst[bin_.number])
+                for bin_ in self.bins
+                if bin_.free_sdmes
+            }
+        )
+
+    @property
+    def free_covariance(self) -> pd.DataFrame:
+        """Of the free SDMEs across bins, with labels such as `r04_00[0]`."""
+        return tables.free_covariance(self.bins)
 
     @property
     def projections(self) -> pd.DataFrame:
@@ -86,33 +126,50 @@ class Findings:
     @property
     def problems(self) -> list[str]:
         """Skipped bins and failed checks, in words."""
-        return [bin_.message for bin_ in self.skipped] + [
-            f"Bin {bin_.number} failed the check '{check.name}'. {check.message}"
+        common = self.bins[0].common_checks
+        failures = [("The analysis", check) for check in common] + [
+            (f"Bin {bin_.number}", check)
             for bin_ in self.bins
             for check in bin_.checks
+            if check not in common
+        ]
+        return [bin_.message for bin_ in self.skipped] + [
+            f"{who} failed the check '{check.name}'. {check.message}"
+            for who, check in failures
             if not check.passed
         ]
+
+    def saved_tables(self) -> dict[str, pd.DataFrame]:
+        """Those that are saved, by name. A covariance across very many bins is left to the draws."""
+        names = ("summary", "free_sdmes", "averages", "modes", "systematics", "nuisances")
+        found = {name: getattr(self, name) for name in (*names, "projections", "rosenbluth")}
+        found |= {
+            "diagnostics": self.diagnostics.reset_index(),
+            "bin_covariances": self.bin_covariances,
+        }
+        if len(self.bins) <= MOST_BINS_IN_A_MATRIX:
+            found["covariance"] = self.covariance.reset_index()
+            found["free_covariance"] = self.free_covariance.reset_index()
+        return {name: table for name, table in found.items() if len(table)}
 
     def _by_bin(self, rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
         return pd.DataFrame(rows, index=pd.Index([bin_.number for bin_ in self.bins], name="bin"))
 
     def to_datatree(self) -> xr.DataTree:
         """The contents of `posterior.nc`, in ArviZ's layout."""
-
-        def by_draw(per_bin: list[np.ndarray]) -> tuple[tuple[str, ...], np.ndarray]:
-            return ("chain", "draw", "bin"), np.stack(per_bin, -1).reshape(CHAINS, -1, len(per_bin))
-
-        first = self.bins[0].draws
-        coordinates = {
-            "chain": range(CHAINS),
-            "draw": range(len(first) // CHAINS),
-            "bin": [bin_.number for bin_ in self.bins],
+        names, length = self.bins[0].draws.columns, len(self.bins[0].posterior.theta) // CHAINS
+        values = np.empty((len(names), CHAINS, length, len(self.bins)), np.float32)
+        for index, bin_ in enumerate(self.bins):
+            values[..., index] = bin_.draws.to_numpy().T.reshape(-1, CHAINS, length)
+        modes = np.stack([bin_.posterior.mode.numpy().astype(np.int8) for bin_ in self.bins], -1)
+        axes, by_draw = ("chain", "draw", "bin"), {"chain": range(CHAINS), "draw": range(length)}
+        coordinates = by_draw | {"bin": [bin_.number for bin_ in self.bins]}
+        errors = {
+            name: (axes[:2], draws.to_numpy(np.float32).reshape(CHAINS, length))
+            for name, draws in self.scale_errors.items()
         }
-        posterior = {
-            name: by_draw([bin_.draws[name].to_numpy(np.float32) for bin_ in self.bins])
-            for name in first.columns
-        }
-        modes = {"mode": by_draw([bin_.posterior.mode.numpy() for bin_ in self.bins])}
+        # NetCDF takes a slash for a path.
+        kinematics = self.kinematics.rename(columns=lambda name: name.replace("/", "∕"))
         attributes = provenance(self.seed) | {
             "settings": json.dumps(self.settings),
             "notes": json.dumps(self.notes),
@@ -121,9 +178,15 @@ class Findings:
         return xr.DataTree.from_dict(
             {
                 "/": xr.Dataset(attrs=attributes),
-                "posterior": xr.Dataset(posterior, coordinates),
-                "sample_stats": xr.Dataset(modes, coordinates),
-                "constant_data": self._by_bin([b.kinematics for b in self.bins]).to_xarray(),
+                "posterior": xr.Dataset(
+                    {name: (axes, draws) for name, draws in zip(names, values, strict=True)},
+                    coordinates,
+                ),
+                "sample_stats": xr.Dataset(
+                    {"mode": (axes, modes.reshape(CHAINS, length, -1))}, coordinates
+                ),
+                "scale_errors": xr.Dataset(errors, by_draw),
+                "constant_data": kinematics.to_xarray(),
                 "diagnostics": self.diagnostics.to_xarray(),
             }
         )

@@ -18,6 +18,10 @@ _NO_FLIP = (
     "These data cannot separate nucleon-flip amplitudes, which are assumed to vanish. Only "
     "R_with_flip, where it is given, has them marginalized over their prior."
 )
+_SDME_TEXT = (
+    "Black squares are the SDMEs as measured, with no amplitudes imposed: average and fit those. "
+    "Beside them are the medians and 68% intervals that follow from the amplitudes."
+)
 _OVERVIEW = ["route", "ess", "rhat", "modes", "chi2", "dof", "p_value"]
 _MOST_BINS_DRAWN = 6
 _BLIND_SPOTS = (
@@ -33,9 +37,9 @@ def sections(result: Findings) -> list[Section]:
     names = list(result.bins[0].summary["quantity"])
     tier = result.bins[0].conventions.tier
     figures = {
+        "Spin-density matrix elements": list(SDME_NAMES),
         "Amplitudes": [name for name in names if name in tier.component_names],
         "Moduli and cross sections": [n for n in names if n.startswith(("abs_", "sigma_", "R"))],
-        "Spin-density matrix elements": list(SDME_NAMES),
         "Flip combinations that no gauge changes": [n for n in names if n.startswith("im_n_")],
     }
     shown = max(result.bins, key=lambda bin_: len(bin_.mode_weights))
@@ -45,7 +49,7 @@ def sections(result: Findings) -> list[Section]:
         *(
             Section(
                 title,
-                "Medians and 68% intervals.",
+                _SDME_TEXT if "r04_00" in chosen else "Medians and 68% intervals.",
                 figure=trends(table, chosen, label(x_name), label),
             )
             for title, chosen in figures.items()
@@ -61,22 +65,22 @@ def sections(result: Findings) -> list[Section]:
 def _overview(result: Findings) -> Section:
     tier = result.bins[0].conventions.tier
     checks = [Check("Input", False, bin_.message) for bin_ in result.skipped]
+    common = result.bins[0].common_checks
     for name in dict.fromkeys(check.name for bin_ in result.bins for check in bin_.checks):
         failures = [
-            Check(f"{name}, bin {bin_.number}", False, check.message)
+            check if check in common else Check(f"{name}, bin {bin_.number}", False, check.message)
             for bin_ in result.bins
             for check in bin_.checks
             if check.name == name and not check.passed
         ]
-        checks += failures or [Check(name, True, "No bin fails it.")]
+        checks += list(dict.fromkeys(failures)) or [Check(name, True, "No bin fails it.")]
     prior = "no" if result.settings.get("method") == "ml" else f"the {result.settings['prior']}"
     text = (
         f"The {len(tier.parameter_names)} parameters of the {tier.name} tier, with {prior} prior "
         f"and seed {result.seed}."
     )
     notes = [*([] if tier.has_flip else [_NO_FLIP]), *result.notes, _BLIND_SPOTS]
-    table = pd.DataFrame([bin_.kinematics for bin_ in result.bins], result.diagnostics.index)
-    table = table.join(result.diagnostics[_OVERVIEW]).reset_index()
+    table = result.kinematics.join(result.diagnostics[_OVERVIEW]).reset_index()
     counts = [name for name in ("events", "ess") if name in table]
     table[counts] = table[counts].round().astype(int)
     return Section("Overview", text, checks, table=table, notes=notes)
@@ -115,7 +119,7 @@ def _cross_checks(result: Findings) -> list[Section]:
             Section("Rosenbluth separation", text, figure=rosenbluth_figure(points), table=table)
         )
     if len(nuisances := result.nuisances):
-        text = "What each bin alone says of each scale error, in units of the stated error."
+        text = "What all bins together say of each scale error, in units of the stated error."
         found.append(Section("Nuisance parameters", text, table=nuisances, folded=True))
     return found
 
@@ -147,7 +151,7 @@ def _details(bin_: FittedBin) -> Section:
     )
     table = summary[["quantity", "mean", "sd", "q16", "q50", "q84"]].assign(
         limit=limits.astype(object).fillna(""),
-        prior=summary["prior_dominated"].map({True: "width set mainly by the prior", False: ""}),
+        prior=summary["prior_dominated"].map({True: "set mainly by the prior", False: ""}),
     )
     return Section(f"Bin {bin_.number}", text, bin_.checks, table=table, folded=True)
 
@@ -157,10 +161,7 @@ def _against_kinematics(result: Findings) -> tuple[pd.DataFrame, str]:
     table = result.summary
     measured = {bin_.number: bin_.measured for bin_ in result.bins if len(bin_.measured)}
     if len(free := result.free_sdmes):
-        measured = {
-            n: free[free["bin"] == n].set_index("sdme")[["value", "stat"]]
-            for n in free["bin"].unique()
-        }
+        measured = {n: rows.set_index("sdme")[["value", "stat"]] for n, rows in free.groupby("bin")}
     if measured:
         joined = pd.concat(measured).set_axis(["measured", "measured_error"], axis=1)
         table = table.join(joined, on=["bin", "quantity"])

@@ -21,7 +21,7 @@ _UNITS = dict.fromkeys(("Q2", "t", "minus_t", "t_prime", "pT2"), "GeV^2") | {
 
 
 def write_submission(result: Findings, path: Path) -> None:
-    """Tables of the amplitudes, the cross sections and the SDMEs, with a row for each bin."""
+    """Tables of the free SDMEs, the amplitudes and what follows from them, with a row for each bin."""
     from hepdata_lib import Submission
 
     summary = result.summary
@@ -38,13 +38,20 @@ def write_submission(result: Findings, path: Path) -> None:
     submission = Submission()
     submission.comment = "Helicity amplitudes from sbi-vm."
     description = " ".join(["Posterior medians and 68% intervals.", *_conventions(result)])
+    if len(free := result.free_sdmes):
+        free = free.assign(quantity=free["sdme"], up=free["stat"], down=-free["stat"])
+        submission.add_table(
+            _table(
+                "Free SDMEs",
+                "With no amplitudes imposed: the values to average or to fit.",
+                free,
+                result,
+            )
+        )
     for title, chosen in groups.items():
         submission.add_table(
             _table(title, description, summary[summary["quantity"].isin(chosen)], result)
         )
-    if len(free := result.free_sdmes):
-        free = free.assign(quantity=free["sdme"], up=free["stat"], down=-free["stat"])
-        submission.add_table(_table("Free SDMEs", "With no amplitudes imposed.", free, result))
     with TemporaryDirectory(dir=path.parent) as scratch:
         # hepdata-lib writes its archive into the working directory.
         with chdir(scratch):
@@ -70,9 +77,9 @@ def _table(title: str, description: str, rows: pd.DataFrame, result: Findings) -
 
     table, absolute = Table(title), result.bins[0].conventions.absolute
     table.description = description
-    kinematics = pd.DataFrame(
-        [bin_.kinematics for bin_ in result.bins], [b.number for b in result.bins]
-    )
+    kinematics, failed = result.kinematics, result.failed_checks
+    if failed.any():
+        kinematics["failed checks"] = failed.replace("", "none")
     for name in kinematics.columns.drop("events", errors="ignore"):
         variable = Variable(
             name,

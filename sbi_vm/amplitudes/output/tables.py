@@ -11,16 +11,20 @@ from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
 
 __all__ = [
     "Varied",
+    "bin_covariance",
+    "central_values",
     "covariance",
     "diagnostics",
+    "free_covariance",
     "free_sdmes",
-    "nuisances",
     "stacked",
     "systematics",
 ]
 
 # By (source, name): each quantity's mean (rows) in each bin (columns).
-Varied = Mapping[tuple[str, str], pd.DataFrame]
+type Varied = Mapping[tuple[str, str], pd.DataFrame]
+
+_FREE = "free_"
 
 
 def stacked(tables: Mapping[int, pd.DataFrame]) -> pd.DataFrame:
@@ -45,16 +49,25 @@ def diagnostics(bin_: FittedBin) -> dict[str, float | str]:
         row |= {"network_efficiency": check.efficiency, "pareto_k": check.pareto_k}
     if checks.projections:
         row["closure_p"] = checks.projections.probability
-    if checks.free_sdmes:
-        row["free_sdme_chi2"] = checks.free_sdmes.difference.chi2
+    if free := bin_.free_sdmes:
+        row["free_sdme_chi2"] = free.against(bin_.best_fit.c, bin_.kinematics["epsilon"]).chi2
+        row |= zip(("free_sigma_U", "free_sigma_U_sd"), free.sigma_U or (), strict=False)
+    if checks.R_with_flip is not None:
+        row["R_with_flip_ess"] = checks.R_with_flip_ess
     for name, test in checks.tests.items():
         row |= {f"{name.split()[0]}_chi2": test.chi2, f"{name.split()[0]}_p": test.p_value}
     return row | bin_.findings
 
 
+def central_values(bin_: FittedBin) -> pd.Series:
+    """What variations are compared by: the free SDMEs, and the posterior means."""
+    free = [bin_.free_sdmes.values.add_prefix(_FREE)] if bin_.free_sdmes else []
+    return pd.concat([*free, bin_.draws.mean()])
+
+
 def systematics(bins: Sequence[FittedBin], varied: Varied) -> pd.DataFrame:
     """The shift of each mean under each variation, and the largest size within each source."""
-    nominal = pd.DataFrame({bin_.number: bin_.draws.mean() for bin_ in bins})
+    nominal = pd.DataFrame({bin_.number: central_values(bin_) for bin_ in bins})
     parts = [
         (means.reindex_like(nominal) - nominal)
         .rename_axis(index="quantity", columns="bin")
@@ -74,44 +87,47 @@ def systematics(bins: Sequence[FittedBin], varied: Varied) -> pd.DataFrame:
     return table.assign(syst=sizes.transform("max").replace(np.inf, np.nan))
 
 
-def covariance(bins: Sequence[FittedBin]) -> pd.DataFrame:
-    """Of the posterior means over all bins, which share each run's scale errors."""
-    draws = [bin_.draws.loc[:, ~bin_.draws.columns.str.startswith("abs_")] for bin_ in bins]
-    shifts = (
-        pd.concat(
-            [
-                (part - part.mean()).T @ bin_.nuisance_means.filter(regex="^run") / (len(part) - 1)
-                for part, bin_ in zip(draws, bins, strict=True)
-            ]
-        )
-        .fillna(0)
-        .to_numpy(float)
+def _signed(bin_: FittedBin) -> pd.DataFrame:
+    draws = bin_.draws
+    return draws.loc[:, ~draws.columns.str.startswith("abs_")]
+
+
+def bin_covariance(bin_: FittedBin) -> pd.DataFrame:
+    draws = _signed(bin_)
+    return pd.DataFrame(np.cov(draws, rowvar=False), draws.columns, draws.columns).reset_index(
+        names="quantity"
     )
-    own = block_diag(*(np.ones((part.shape[1],) * 2, bool) for part in draws))
-    matrix = np.where(own, block_diag(*(part.cov() for part in draws)), shifts @ shifts.T)
-    names = [f"{name}[{b.number}]" for part, b in zip(draws, bins, strict=True) for name in part]
-    return pd.DataFrame(matrix, names, names).rename_axis("quantity")
 
 
-def nuisances(bin_: FittedBin) -> pd.DataFrame:
-    """Each scale error's pull in this bin, in units of its prior width."""
-    means = bin_.nuisance_means.filter(regex="^run")
-    left = [1 - float(bin_.test.nuisances[str(name)].square().sum()) for name in means]
-    sd = np.sqrt(means.var().to_numpy() + left)
-    return pd.DataFrame({"nuisance": means.columns, "pull": means.mean().to_numpy(), "sd": sd})
+def covariance(bins: Sequence[FittedBin]) -> pd.DataFrame:
+    """Of the joint draws of all bins."""
+    draws = pd.concat([_signed(bin_).add_suffix(f"[{bin_.number}]") for bin_ in bins], axis=1)
+    names = draws.columns
+    return pd.DataFrame(np.cov(draws, rowvar=False), names, names).rename_axis("quantity")
 
 
-def free_sdmes(bin_: FittedBin) -> pd.DataFrame:
+def free_covariance(bins: Sequence[FittedBin]) -> pd.DataFrame:
+    """Of the free SDMEs of all bins, which share the scale errors."""
+    found = {bin_.number: bin_.free_sdmes for bin_ in bins if bin_.free_sdmes}
+    if not found:
+        return pd.DataFrame()
+    shifts = pd.concat(free.shifts.add_suffix(f"[{n}]", axis=0) for n, free in found.items())
+    blocks = block_diag(*(free.covariance - free.shifts @ free.shifts.T for free in found.values()))
+    return (shifts @ shifts.T + blocks).rename_axis("sdme")
+
+
+def free_sdmes(bin_: FittedBin, syst: pd.Series | None) -> pd.DataFrame:
     """In the layout that `fit_sdme` reads, both as its table and as its covariance."""
-    free = bin_.cross_checks.free_sdmes
+    free = bin_.free_sdmes
     assert free is not None
-    names = free.values.index
+    names, summary = free.values.index, bin_.summary.set_index("quantity")
     columns: dict[str, Any] = {
         **{n: bin_.kinematics[n] for n in ("Q2", "xB", "t", "epsilon") if n in bin_.kinematics},
         "sdme": names,
         "value": free.values,
         "stat": np.sqrt(np.diag(free.covariance)),
-        "constrained": bin_.draws[names].mean(),
-        "constrained_sd": bin_.draws[names].std(),
+        **({} if syst is None else {"syst": syst[_FREE + names].to_numpy()}),
+        "constrained": summary["mean"][names],
+        "constrained_sd": summary["sd"][names],
     }
     return pd.DataFrame(columns).join(free.covariance)

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from sbi_vm.amplitudes.likelihood.forms import Likelihood
+from sbi_vm.amplitudes.likelihood.density import Likelihood
 from sbi_vm.amplitudes.network.model import AmplitudeModel
 from sbi_vm.amplitudes.posterior.exact import (
     NUM_DRAWS,
     BinPosterior,
     exact_posterior,
     scale_free_prior,
+    term_weights,
+    with_terms,
 )
 from sbi_vm.amplitudes.posterior.target import AmplitudeTarget
 from sbi_vm.priors import AmplitudePrior
@@ -41,8 +43,8 @@ def auto_posterior(
 ) -> BinPosterior:
     """The exact posterior: the network's draws, corrected, or else the exact sampler's."""
     prior = prior or scale_free_prior(likelihood)
-    if prior.kind != "hierarchical":
-        remark = "The network knows only the hierarchical prior."
+    if prior.kind in ("isotropic", "box"):
+        remark = "The network knows no prior that is like this one."
         return replace(exact_posterior(likelihood, prior), remark=remark)
     model = model or AmplitudeModel.shipped(likelihood.tier.name)
     proposal = model.propose(likelihood, _SEPARATION)
@@ -50,15 +52,19 @@ def auto_posterior(
     if theta is None or not theta.isfinite().all():
         return replace(exact_posterior(likelihood, prior), remark=_UNFAMILIAR)
     target = AmplitudeTarget(likelihood, prior)
-    corrected = correct(target, target.place(theta))
+    z = target.place(theta)
+    # While the further terms are small, they are cheaper to add at the end than in every step.
+    _, later = term_weights(likelihood, z)
+    corrected = correct(AmplitudeTarget(likelihood.gaussian, prior) if later else target, z)
     if corrected.draws is None:
         remark = "Moves from the network's draws did not settle."
         return replace(
             exact_posterior(likelihood, prior), importance=corrected.check, remark=remark
         )
+    draws = with_terms(target, corrected.draws) if later else corrected.draws
     by_weights = corrected.way == "weights"
     posterior = BinPosterior.of(
-        target, corrected.draws, "network + weights" if by_weights else "network + moves"
+        target, draws, "network + weights" if by_weights else "network + moves"
     )
     return replace(posterior, importance=corrected.check)
 

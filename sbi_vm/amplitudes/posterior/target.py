@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.likelihood.forms import Likelihood
+from sbi_vm.amplitudes.likelihood.density import Likelihood
 from sbi_vm.priors.amplitude import AmplitudePrior
 from sbi_vm.priors.blocks import HIERARCHY, BlockDensity, membership
 from sbi_vm.simulators.vector_meson.amplitudes import from_components, to_components
@@ -19,17 +19,9 @@ from sbi_vm.simulators.vector_meson.intensity import bilinears_by_column
 
 __all__ = ["AmplitudeTarget"]
 
-# Where the data leave the norm free, it is held near 1. The priors keep norm and shape independent.
-_NORM_TOLERANCE = 0.03
-_SEARCH_STARTS, _SEARCH_STEPS = 24, 100
+_SEARCH_STARTS, _SEARCH_STEPS = 24, 40
 _CLEARLY_BETTER = 2.0  # in log likelihood
 _RECOIL_NODES = 64
-# In the log likelihood. Spread over all parameters, it moves none by over a few hundredths of σ.
-_REMAINDER_TOLERANCE = 0.07
-
-
-def _norm_pull(z: Tensor) -> Tensor:
-    return z.square().sum(0).log() / (2 * _NORM_TOLERANCE)
 
 
 class AmplitudeTarget:
@@ -40,7 +32,7 @@ class AmplitudeTarget:
             raise ValueError(f"These data need a prior of the {likelihood.tier.name} tier.")
         self.likelihood, self.density, self.tier = likelihood, prior.density, prior.tier
         self.phase_groups = phase_groups(self.tier)
-        self.scale = likelihood.scale or 1.0
+        self.scale = likelihood.scale
         size = 2 * self.tier.num_amplitudes
         z = to_phase_basis(from_components(torch.eye(size)))
         self._to_sampler = torch.cat([z.real, z.imag], 1).T.contiguous()
@@ -59,28 +51,16 @@ class AmplitudeTarget:
         return value, self._to_prior.T @ gradient
 
     def log_likelihood(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self.likelihood.of_columns(z)
-        if self.likelihood.scale is not None:
-            return value, gradient
-        pull = _norm_pull(z)
-        return value - pull**2 / 2, gradient - z * (pull / (_NORM_TOLERANCE * z.square().sum(0)))
+        return self.likelihood.of_columns(z)
 
     def log_densities(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        value = self.likelihood.of_bilinears(bilinears_by_column(z, self.tier))[0]
-        return self.log_prior(z)[0], value if self.likelihood.scale else value - _norm_pull(
-            z
-        ) ** 2 / 2
-
-    def log_remainder(self, z: Tensor) -> Tensor:
-        return self.likelihood.remainder(bilinears_by_column(z, self.tier), _REMAINDER_TOLERANCE)
+        return self.log_prior(z)[0], self.likelihood.value(bilinears_by_column(z, self.tier))
 
     def better_maximum(self, z: Tensor) -> Tensor | None:
         _, local = self.likelihood.maximize(z, _SEARCH_STEPS)
         found, best = self.likelihood.search(_SEARCH_STARTS, _SEARCH_STEPS)
         if best < local + _CLEARLY_BETTER:
             return None
-        if self.likelihood.scale is None:
-            found = found / found.norm()
         # In the default gauge the flip amplitudes are small, as the prior expects.
         amplitudes = self.tier.amplitudes(self.monitor(found) / self.scale)
         return self._to_sampler @ to_components(amplitudes).T.float()
@@ -109,11 +89,8 @@ class AmplitudeTarget:
         return self.likelihood.parameters_of(z)
 
     def place(self, theta: Tensor) -> Tensor:
-        """The inverse of `monitor`, with what the data leave free drawn at random."""
+        """The inverse of `monitor`, with the recoil rotation drawn at random."""
         amplitudes = self.tier.amplitudes(theta.float())
-        if self.likelihood.scale is None:
-            size = torch.exp(_NORM_TOLERANCE * torch.randn(len(theta), 1))
-            amplitudes = amplitudes * size / amplitudes.norm(dim=1, keepdim=True)
         if self.tier.has_flip and isinstance(self.density, BlockDensity):
             # The nodes crowd around zero, where a small flip block makes a narrow peak.
             edges = math.pi / 2 * torch.linspace(-1, 1, _RECOIL_NODES + 1) ** 3

@@ -188,9 +188,11 @@ def _factor_indices(tier: Tier) -> tuple[Tensor, Tensor]:
         return torch.tensor(production), torch.tensor([list(_DECAY).index(t.decay) for t in terms])
 
 
-def basis(events: Events, tier: Tier) -> Tensor:
-    """The functions g, along a new first axis."""
-    decay = torch.stack(list(_decay_functions(events).values())) / (4 * math.pi)
+def basis(events: Events, tier: Tier, decay_functions: dict[str, Tensor] | None = None) -> Tensor:
+    """The functions g, along a new first axis. Other decay functions may replace the meson's."""
+    functions, zeros = decay_functions or _decay_functions(events), events.cos_theta.new_zeros(())
+    decay = torch.stack(torch.broadcast_tensors(*(functions.get(n, zeros) for n in _DECAY)))
+    decay /= 4 * math.pi
     production = torch.stack(list(_photon_functions(events).values()))
     if tier.name != "unpolarized":
         target = torch.stack(list(_target_functions(events).values())[: 4 if tier.has_flip else 2])

@@ -1,11 +1,16 @@
-"""Invented amplitudes of a realistic size and shape, in √(nb/GeV²)."""
+"""True amplitudes in √(nb/GeV²): a user's, or invented ones of a realistic size and shape."""
 
+import runpy
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-__all__ = ["TruthModel", "phi_like", "rho_like", "shape_at"]
+from sbi_vm.errors import InputError
+from sbi_vm.simulators.vector_meson.amplitudes import Tier
+
+__all__ = ["TruthModel", "load_truth", "phi_like", "rho_like", "shape_at"]
 
 # Q², x_B and t of many events in; 9 or 18 complex amplitudes for each out.
 TruthModel = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -19,6 +24,27 @@ _SIZES = torch.tensor(
 )
 _POWERS = torch.tensor([0, 0, 1, 1, 2, 0, 0, 0, 0, *[1] * 9])
 _NATURAL = torch.arange(18) % 9 < 5
+
+
+def load_truth(truth: TruthModel | str | Path, tier: Tier) -> TruthModel:
+    """With exactly the tier's amplitudes."""
+    if isinstance(truth, str | Path):
+        if not Path(truth).is_file() or "amplitudes" not in (defined := runpy.run_path(str(truth))):
+            raise InputError(f"{truth} must be a Python file that defines amplitudes(Q2, xB, t).")
+        function = defined["amplitudes"]
+    else:
+        function = truth
+
+    def model(Q2: Tensor, xB: Tensor, t: Tensor) -> Tensor:
+        amplitudes = torch.as_tensor(function(Q2, xB, t)).to(torch.complex64)
+        if amplitudes.shape not in ((len(t), 9), (len(t), 18)):
+            raise InputError(
+                f"The truth gave shape {tuple(amplitudes.shape)} for {len(t)} events. It must give "
+                "a row of 9 or 18 amplitudes for each."
+            )
+        return torch.nn.functional.pad(amplitudes, (0, tier.num_amplitudes - amplitudes.shape[1]))
+
+    return model
 
 
 def shape_at(minus_t: Tensor, unnatural: bool) -> Tensor:

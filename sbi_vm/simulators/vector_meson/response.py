@@ -17,7 +17,6 @@ from sbi_vm.simulators.vector_meson.intensity import TERMS, Events, basis, row_c
 from sbi_vm.simulators.vector_meson.runs import Columns, Run
 
 __all__ = [
-    "COVARIANCE_ROWS",
     "Folded",
     "Response",
     "Shares",
@@ -30,8 +29,6 @@ __all__ = [
 # The luminosity of each (helicity, spin), in any unit.
 Shares = Mapping[tuple[int, int], float]
 
-# The covariances need only some of a large sample; the mean uses every row.
-COVARIANCE_ROWS = 100_000
 # Directions below this eigenvalue of the correlation matrix are rounding error, or nearly so.
 _EIGENVALUE_CUT = 1e-4
 
@@ -95,29 +92,13 @@ class Summary:
             total += self(events[rows]).mul_(weight[rows]).sum(1)
         return total
 
-    def outer(self, events: Events, weight: Tensor) -> Tensor:
-        """Σ weight · f fᵀ."""
-        total = torch.zeros(len(self.indices), len(self.indices), dtype=torch.float64)
-        for rows in row_chunks(len(events)):
-            f = self(events[rows])
-            total += (f * weight[rows]) @ f.T
-        return total
-
 
 @dataclass(frozen=True)
 class Folded:
-    """The mean of a summary is `matrix @ c`. The covariances hold at one c.
-
-    `unsmeared_matrix` has g(reconstructed) in place of g(true), and is zero unless asked for.
-    """
+    """The mean of a summary is `matrix @ c`. The covariance holds at one c."""
 
     matrix: Tensor
-    unsmeared_matrix: Tensor
     poisson_covariance: Tensor
-    mc_covariance: Tensor
-
-    def __add__(self, other: "Folded") -> "Folded":
-        return Folded(*map(torch.add, vars(self).values(), vars(other).values()))
 
 
 def equal_shares(run: Run, unknown_helicity: float = 0.0, unknown_spin: float = 0.0) -> Shares:
@@ -175,11 +156,6 @@ class Response:
         chosen = self.reconstructed[rows], self.true[rows], self.weight[rows]
         return Response(self.tier, *chosen, self.states, self.shares)
 
-    @property
-    def relative_variance(self) -> float:
-        """Of the expected yield, from the finite number of rows, for isotropic decays."""
-        return float((self.weight / self.weight.sum()).square().sum())
-
     def thinned(self, max_rows: int) -> "Response":
         """A fixed random subsample with the same total weight."""
         if len(self) <= max_rows:
@@ -194,17 +170,6 @@ class Response:
         helicity, spin = self.states[chosen].T
         return self.reconstructed.in_states(helicity, spin), self.true.in_states(helicity, spin)
 
-    def weighted_basis(self, rows: slice) -> Tensor:
-        """The expected number of events from each of these rows is `c @` this."""
-        return basis(self.true[rows], self.tier) * torch.outer(
-            self.shares @ self._signs, self.weight[rows]
-        )
-
-    def expected(self, c: Tensor) -> Tensor:
-        """The expected number of events from each row."""
-        c = c.float() * (self.shares @ self._signs)
-        return torch.cat([c @ basis(part, self.tier) for part in self.true.chunks()]) * self.weight
-
     @cached_property
     def _class_signs(self) -> Tensor:
         helicity, spin = self.states.T
@@ -215,14 +180,14 @@ class Response:
         return reversal_classes(self.tier)
 
     @cached_property
-    def _signs(self) -> Tensor:
+    def signs(self) -> Tensor:
         """The factor that takes each basis function (column) to each state (row)."""
         return self._class_signs[:, self._classes]
 
     @cached_property
     def yields(self) -> Tensor:
         """The expected number of events is `yields @ c`."""
-        return Summary(self.tier).total(self.true, self.weight) * (self.shares @ self._signs)
+        return Summary(self.tier).total(self.true, self.weight) * (self.shares @ self.signs)
 
     def _outer(
         self, left: Tensor, left_classes: Tensor, right: Tensor, right_classes: Tensor, by: Tensor
@@ -239,47 +204,22 @@ class Response:
             torch.mm(left[rows], weighted.T, out=total[rows])
         return total
 
-    def fold(
-        self,
-        summary: Summary,
-        c: Tensor,
-        unsmeared: bool = False,
-        covariance_rows: float = COVARIANCE_ROWS,
-    ) -> Folded:
+    def fold(self, summary: Summary, c: Tensor) -> Folded:
         """The mean of Σ f over the data, and its covariance when the bilinears are c."""
         size, classes = len(summary.indices), self._classes[summary.indices]
         matrix = torch.zeros(size, len(c), dtype=torch.float64)
-        squared, poisson, finite_mc = torch.zeros(3, size, size, dtype=torch.float64)
-        stride, sampled_weight = 1 + int(len(self) / (covariance_rows or 1)), 0.0
-        for index, rows in enumerate(row_chunks(len(self))):
+        poisson = torch.zeros(size, size, dtype=torch.float64)
+        for rows in row_chunks(len(self)):
             f, g = summary.numerators(self.reconstructed[rows]), basis(self.true[rows], self.tier)
             divisor = (
-                1.0 if summary.reference is None else (self._signs * summary.reference.to(f)) @ f
+                1.0 if summary.reference is None else (self.signs * summary.reference.to(f)) @ f
             )
             weight = self.shares[:, None] * self.weight[rows] / divisor
             matrix += self._outer(f, classes, g, self._classes, weight)
-            if unsmeared:
-                squared += self._outer(f, classes, f, classes, weight)
-            if index % stride == 0:
-                weighted_yield = weight * ((self._signs * c.to(g)) @ g)
+            if c.any():
+                weighted_yield = weight * ((self.signs * c.to(g)) @ g)
                 poisson += self._outer(f, classes, f, classes, weighted_yield / divisor)
-                # A row's states fluctuate together.
-                contribution = (self._signs[:, summary.indices].T @ weighted_yield).mul_(f)
-                finite_mc += contribution @ contribution.T
-                sampled_weight += float(self.weight[rows].sum())
-        factor = float(self.weight.sum()) / (sampled_weight or 1)
-        return Folded(matrix, squared, factor * poisson, factor * finite_mc)
-
-    def regression_moments(self) -> tuple[Tensor, Tensor]:
-        """Σ weight · g(reconstructed) times g(true)ᵀ, and times g(reconstructed)ᵀ."""
-        size, classes = self.tier.num_bilinears, self._classes
-        crossed, squared = torch.zeros(2, size, size, dtype=torch.float64)
-        for rows in row_chunks(len(self)):
-            f, g = basis(self.reconstructed[rows], self.tier), basis(self.true[rows], self.tier)
-            weight = self.shares[:, None] * self.weight[rows]
-            crossed += self._outer(f, classes, g, classes, weight)
-            squared += self._outer(f, classes, f, classes, weight)
-        return crossed, squared
+        return Folded(matrix, poisson)
 
     def second_moments(self, summary: Summary) -> Tensor:
         """The Poisson covariance for each bilinear in turn, of a summary with no reference."""
@@ -288,6 +228,6 @@ class Response:
         for rows in row_chunks(len(self)):
             f, g = summary(self.reconstructed[rows]), basis(self.true[rows], self.tier)
             for j in g.any(1).nonzero()[:, 0]:
-                by = torch.outer(self.shares * self._signs[:, j], self.weight[rows] * g[j])
+                by = torch.outer(self.shares * self.signs[:, j], self.weight[rows] * g[j])
                 moments[j] += self._outer(f, classes, f, classes, by)
         return moments

@@ -4,8 +4,6 @@ It has the symmetries of T00 and T01, with 1/√4π in place of Y₀ = √(3/4π
 from the vector meson's own bilinears, divided by √3 cosθ once for each S wave in the product.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -13,8 +11,6 @@ from sbi_vm.simulators.vector_meson.amplitudes import Tier, from_components
 from sbi_vm.simulators.vector_meson.intensity import Events, basis, bilinears
 
 __all__ = ["s_wave_bases", "s_wave_bilinears", "s_wave_intensity"]
-
-_SMALLEST_COSINE = 1e-5
 
 
 def s_wave_bilinears(amplitudes: Tensor, s_wave: Tensor, tier: Tier) -> Tensor:
@@ -25,14 +21,17 @@ def s_wave_bilinears(amplitudes: Tensor, s_wave: Tensor, tier: Tier) -> Tensor:
 
 
 def s_wave_bases(events: Events, tier: Tier) -> Tensor:
-    """The functions of the interference, then those of the S wave alone, in double precision."""
-    events = Events(*(column.double() for column in vars(events).values()))
-    cos = torch.where(events.cos_theta.abs() < _SMALLEST_COSINE, _SMALLEST_COSINE, events.cos_theta)
-    crossed = basis(replace(events, cos_theta=cos), tier) / (3**0.5 * cos)
-    return torch.cat([crossed, basis(replace(events, cos_theta=torch.ones_like(cos)), tier) / 3])
+    """The functions of the interference, then those of the S wave alone."""
+    cos, phi = events.cos_theta, events.phi_decay
+    sin = 2 * ((1 - cos**2).clamp(min=0) / 3).sqrt()
+    # With helicity 0 on one side, the terms "1" and "P2" come as 3 cos²θ times the first.
+    crossed = {"1": 3**0.5 * cos, "cos": sin * phi.cos(), "sin": sin * phi.sin()}
+    return torch.cat(
+        [basis(events, tier, crossed), basis(events, tier, {"1": torch.ones_like(cos)})]
+    )
 
 
 def s_wave_intensity(amplitudes: Tensor, s_wave: Tensor, events: Events, tier: Tier) -> Tensor:
     """What each S wave (leading axes) adds to W in each event."""
-    coefficients = s_wave_bilinears(amplitudes.to(torch.complex128), s_wave.double(), tier)
+    coefficients = s_wave_bilinears(amplitudes, s_wave, tier).to(events.cos_theta)
     return torch.cat([coefficients @ s_wave_bases(part, tier) for part in events.chunks()], -1)

@@ -189,7 +189,7 @@ def _s_wave_matrix(mc: Columns, run: Run, tier: Tier) -> Tensor:
         for rows in row_chunks(len(response)):
             f = summary(response.reconstructed[rows].in_states(helicity, spin))
             bases = s_wave_bases(response.true[rows].in_states(helicity, spin), tier)
-            total = total + (share * response.weight[rows] * f).double() @ bases.T
+            total = total + (share * response.weight[rows] * f).double() @ bases.T.double()
     return total
 
 
