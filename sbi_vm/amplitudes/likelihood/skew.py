@@ -84,7 +84,9 @@ class Unbinned:
         observed, candidates = torch.zeros_like(covariance), []
         stride = 1 + total // (60 * _KEPT_EVENTS)
         for run in runs:
-            events, weight = run.run.events(run.data), (run.data["weight"] / unit).square()
+            events, weight = run.run.events(run.data), run.data["weight"] / unit
+            # A subtracted event counts by its variance, as it does in the covariance.
+            weight = weight.where(weight > 0, weight.square())
             for rows in row_chunks(len(weight)):
                 f = summary(events[rows])
                 observed += (f * weight[rows]) @ f.T
