@@ -14,6 +14,8 @@ import sbi_vm
 from sbi_vm.amplitudes.settings import MesonName, Method, PriorName, TierName, load_analysis
 from sbi_vm.backends import collect_garbage_rarely, default_jobs, workers
 from sbi_vm.errors import InputError
+from sbi_vm.io import products
+from sbi_vm.io.sources import files_of
 
 if TYPE_CHECKING:
     from sbi_vm.amplitudes.result import Result
@@ -48,6 +50,15 @@ def _plain_errors() -> Iterator[None]:
     except InputError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
+
+
+@contextmanager
+def _writing(output: Path, product: products.Product, *inputs: Any) -> Iterator[None]:
+    """Refuse at once a folder that the result could not be saved in, and hold it meanwhile."""
+    from sbi_vm.io.folders import claimed  # --help has no need of it
+
+    with _plain_errors(), claimed(output, product, (f for i in inputs for f in files_of(i))):
+        yield
 
 
 def _echo_checks(checks: Sequence["Check"]) -> None:
@@ -139,6 +150,7 @@ def fit(
     checkpoints = output / ".unfinished-fit"
     with _plain_errors():
         settings = load_analysis(analysis)  # fails before the slow imports
+    with _writing(output, products.FIT, analysis, *settings.sources):
         fits = len(settings.edges) * (1 + len(settings.variation))
         # A process takes as long to start as a few bins take to fit.
         with workers(jobs or default_jobs(fits // 4), scheduler):
@@ -170,7 +182,7 @@ def fit_sdme(
     seed: Seed = 0,
 ) -> None:
     """Helicity amplitudes from published spin-density matrix elements."""
-    with _plain_errors():
+    with _writing(output, products.SDME_FIT, table, covariance):
         result = sbi_vm.fit_sdme(
             table,
             covariance=covariance,
@@ -197,7 +209,7 @@ def train(
     seed: Seed = 0,
 ) -> None:
     """Train a model for fit. Run it again after a kill, and it goes on."""
-    with _plain_errors(), workers(jobs or default_jobs(), scheduler):
+    with _writing(output, products.TRAINING), workers(jobs or default_jobs(), scheduler):
         sbi_vm.train(
             output,
             tier,
@@ -219,7 +231,7 @@ def train_surrogate(
     seed: Seed = 0,
 ) -> None:
     """Learn a detector's acceptance and resolution, for generate --detector."""
-    with _plain_errors():
+    with _writing(output, products.SURROGATE, sample):
         trained = sbi_vm.train_surrogate(sample, steps=steps, seed=seed)
         trained.save(output)
     _echo_checks(trained.checks)
@@ -250,7 +262,8 @@ def calibrate(
     from sbi_vm.tasks import load_task
 
     # A network samples faster than a process starts.
-    with _plain_errors(), workers(jobs or (1 if model else default_jobs(truths // 40)), scheduler):
+    jobs = jobs or (1 if model else default_jobs(truths // 40))
+    with _writing(output, products.CALIBRATION), workers(jobs, scheduler):
         task = load_task(simulator, device)
         posterior = DDPMPosterior.load(model, task.prior) if model else task.exact
         if posterior is None:
@@ -277,7 +290,7 @@ def compare(
     """Train several estimators on the same simulations, and score them."""
     from sbi_vm.tasks import load_task
 
-    with _plain_errors():
+    with _writing(output, products.COMPARISON):
         task = load_task(simulator, device)
         result = sbi_vm.compare(
             task.prior,
@@ -340,7 +353,7 @@ def gpd_fit(
     seed: Seed = 0,
 ) -> None:
     """A GPD with error bands, from Compton form factors and moments."""
-    with _plain_errors():
+    with _writing(output, products.GPD_FIT, cff, moments, forward, at):
         result = sbi_vm.gpd_fit(cff, moments, forward=forward, at=at, method=method, seed=seed)
         result.save(output)
     _echo_checks(result.checks)

@@ -3,7 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-__all__ = ["MOST_SIMULATIONS", "InputError", "TooFewEventsError", "require_within", "suggestion"]
+__all__ = [
+    "MOST_SIMULATIONS",
+    "InputError",
+    "TooFewEventsError",
+    "listed",
+    "require_within",
+    "suggestion",
+]
 
 MOST_SIMULATIONS = 20_000_000
 
@@ -21,8 +28,15 @@ def require_within(what: str, count: int, fewest: int, most: int) -> None:
         raise InputError(f"The number of {what} must be from {fewest} to {most:,}, not {count:,}.")
 
 
+def listed(names: Iterable[object], most: int = 30) -> str:
+    words = list(map(str, names))
+    return ", ".join(words[:most]) + f" and {len(words) - most} more" * (len(words) > most)
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or else lists them all."""
+    """A sentence that offers the closest choice, whatever its case, or else lists them all."""
     choices = list(choices)
-    closest = get_close_matches(word, choices, n=1)
-    return f"Did you mean '{closest[0]}'?" if closest else f"Choose from: {', '.join(choices)}."
+    spellings = {choice.lower(): choice for choice in choices}
+    if closest := get_close_matches(word.lower(), spellings, n=1):
+        return f"Did you mean '{spellings[closest[0]]}'?"
+    return f"Choose from: {listed(choices, 40)}."

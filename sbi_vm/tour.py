@@ -1,6 +1,6 @@
 """A tour of the package: train a network, check it on pseudo-data, then fit real data."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.resources import as_file, files
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from sbi_vm.amplitudes.result import Result
 from sbi_vm.amplitudes.sdme import fit_sdme
 from sbi_vm.ddpm import DDPM
 from sbi_vm.errors import MOST_SIMULATIONS, require_within
+from sbi_vm.io.folders import claimed
+from sbi_vm.io.products import FIT, MODEL
 from sbi_vm.io.report import Check, Section
 from sbi_vm.plots.panels import corner_plot
 from sbi_vm.priors import AmplitudePrior
@@ -32,7 +34,16 @@ def demo(
 ) -> tuple[Result, Result]:
     """Write the pseudo-data's results and model to `output`, and COMPASS's to `output/compass`."""
     require_within("simulations", simulations, 100, MOST_SIMULATIONS)
-    output = Path(output)
+    output, result = Path(output), replace(FIT, command="demo")
+    with (
+        claimed(output, result),
+        claimed(output / "compass", result),
+        claimed(output / "model", replace(MODEL, command="demo")),
+    ):
+        return _tour(output, simulations, seed, progress)
+
+
+def _tour(output: Path, simulations: int, seed: int, progress: bool) -> tuple[Result, Result]:
     prior, simulator = AmplitudePrior(), VectorMesonSimulator()
     with seeded(seed):
         theta = prior.sample((simulations,))

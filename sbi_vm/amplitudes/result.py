@@ -5,7 +5,9 @@ from pathlib import Path
 
 from sbi_vm.amplitudes.output.findings import Findings
 from sbi_vm.amplitudes.output.submission import write_submission
-from sbi_vm.io.output import staged, write_csv
+from sbi_vm.io.folders import discard, staged
+from sbi_vm.io.output import write_csv, write_netcdf
+from sbi_vm.io.products import FIT, SDME_FIT
 from sbi_vm.io.report import Section, write_report
 
 __all__ = ["Result"]
@@ -26,6 +28,7 @@ class Result(Findings):
     ) -> Path:
         """Write `posterior.nc`, `report.html` and the tables, and return their folder.
 
+        They replace the same kind of result, whole; any other file in their way is an error.
         If bad input cost a bin, earlier results are kept, and these go to `folder/partial`.
 
         Args:
@@ -33,17 +36,16 @@ class Result(Findings):
         """
         from sbi_vm.amplitudes.output.report import sections  # matplotlib is slow to import
 
-        folder = Path(folder)
+        folder, product = Path(folder), SDME_FIT if "table" in self.settings else FIT
         if any(bin_.bad_input for bin_ in self.skipped) and (folder / "posterior.nc").exists():
             folder /= "partial"
         optional = {name: getattr(self, name) for name in _OPTIONAL_TABLES}
         always = {"summary": self.summary, "covariance": self.covariance.reset_index()}
         always["diagnostics"] = self.diagnostics.reset_index()
-        with staged(folder) as scratch:
-            self.to_datatree().to_netcdf(scratch / "posterior.nc", engine="h5netcdf")
+        with staged(folder, product) as scratch:
+            write_netcdf(self.to_datatree(), scratch / "posterior.nc")
             for name, table in (always | optional).items():
-                # An empty table replaces an earlier fit's, which would pass for this one's.
-                if len(table) or (folder / f"{name}.csv").exists():
+                if len(table):
                     write_csv(table, scratch / f"{name}.csv")
             if hepdata:
                 write_submission(self, scratch / "hepdata.tar.gz")
@@ -53,4 +55,5 @@ class Result(Findings):
                 "Helicity amplitudes",
                 [parts[0], *extra_sections, *parts[1:]],
             )
+        discard(folder / "partial", product)
         return folder

@@ -187,6 +187,12 @@ class Analysis(_Settings):
         cells = product(*map(pairwise, self.bins.values()))
         return self.bin or [dict(zip(self.bins, cell, strict=True)) for cell in cells]
 
+    @property
+    def sources(self) -> list[Any]:
+        """Every table that is named, by a variation too."""
+        varied = [s for v in self.variation for s in (*(v.data or ()), *(v.mc or ()))]
+        return [source for run in self.run for source in (run.data, run.mc)] + varied
+
     def varied(self, variation: Variation) -> "Analysis":
         changes = {key: value for key, value in variation if value is not None}
         runs = [

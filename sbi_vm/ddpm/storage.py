@@ -16,6 +16,7 @@ from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.devices import device_of
 from sbi_vm.errors import InputError
 from sbi_vm.io.output import FORMAT_VERSION, check_format, save_tensors, staged
+from sbi_vm.io.products import MODEL
 from sbi_vm.seeding import seeded
 
 __all__ = ["load_estimator", "save_estimator", "support_transform"]
@@ -52,7 +53,7 @@ def save_estimator(estimator: DiffusionEstimator, folder: str | Path) -> None:
         "embedding_net": type(estimator.embedding).__name__,
         "support_probe": _support_probe(estimator).tolist(),
     }
-    with staged(folder) as scratch:
+    with staged(folder, MODEL) as scratch:
         save_tensors(scratch / "model.safetensors", estimator.state_dict())
         (scratch / "model.json").write_text(json.dumps(description, indent=2), "utf-8")
 

@@ -16,7 +16,8 @@ from torch.distributions import Distribution
 
 from sbi_vm.diagnostics.draws import Simulator, draw, parameter_names, simulate
 from sbi_vm.errors import require_within
-from sbi_vm.io.output import provenance, staged
+from sbi_vm.io.output import provenance, staged, write_netcdf
+from sbi_vm.io.products import CALIBRATION
 from sbi_vm.io.report import Check, Section, write_report
 from sbi_vm.plots.calibration import curves_figure, rank_figure
 from sbi_vm.seeding import seeded
@@ -200,10 +201,10 @@ class Calibration:
 
     def save(self, folder: str | Path) -> None:
         """Write `calibration.html`, `calibration.csv` and `calibration.nc`."""
-        with staged(folder) as scratch:
+        with staged(folder, CALIBRATION) as scratch:
             write_report(scratch / "calibration.html", "Calibration", self.sections())
             self.summary.to_csv(scratch / "calibration.csv", index=False)
-            self.to_datatree().to_netcdf(scratch / "calibration.nc", engine="h5netcdf")
+            write_netcdf(self.to_datatree(), scratch / "calibration.nc")
 
 
 def calibrate(

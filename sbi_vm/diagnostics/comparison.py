@@ -20,6 +20,7 @@ from sbi_vm.diagnostics.draws import Simulator, draw, draw_batch, parameter_name
 from sbi_vm.diagnostics.estimators import ESTIMATORS, TrainerFactory, train_within
 from sbi_vm.errors import MOST_SIMULATIONS, InputError, require_within, suggestion
 from sbi_vm.io.output import staged
+from sbi_vm.io.products import COMPARISON
 from sbi_vm.io.report import Section, write_report
 from sbi_vm.plots.comparison import comparison_figure
 from sbi_vm.seeding import seeded
@@ -50,7 +51,7 @@ class Comparison:
         section = Section(
             "Scores", _EXPLANATION, figure=self.figure(), table=self.table.reset_index()
         )
-        with staged(folder) as scratch:
+        with staged(folder, COMPARISON) as scratch:
             write_report(scratch / "comparison.html", "Estimators compared", [section])
             self.table.to_csv(scratch / "comparison.csv")
 

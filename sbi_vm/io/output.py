@@ -1,19 +1,19 @@
-"""Writing several files so that a failure leaves the earlier ones whole."""
+"""The formats that results and models are saved in."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from sbi_vm.errors import InputError
+from sbi_vm.io.folders import staged, write_whole
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 __all__ = [
     "FORMAT_VERSION",
@@ -23,6 +23,7 @@ __all__ = [
     "save_tensors",
     "staged",
     "write_csv",
+    "write_netcdf",
 ]
 
 FORMAT_VERSION = 1
@@ -39,20 +40,9 @@ def provenance(seed: int) -> dict[str, int | str]:
     return {"format_version": FORMAT_VERSION, "seed": str(seed), "versions": json.dumps(versions)}
 
 
-@contextmanager
-def staged(folder: str | Path) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` only once all of them are written."""
-    folder = Path(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
-            yield Path(scratch)
-            for file in Path(scratch).iterdir():
-                file.replace(folder / file.name)
-    except OSError as error:
-        raise InputError(
-            f"{folder}: cannot write there ({error.strerror or error}). Choose another folder."
-        ) from error
+def write_netcdf(tree: "DataTree", path: Path) -> None:
+    """Built in memory, since HDF5 crashes the process when one of its own writes fails."""
+    path.write_bytes(tree.to_netcdf(engine="h5netcdf"))
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -69,12 +59,9 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: object = None) -> None:
     """A safetensors file that is either whole or absent, with any JSON as its `metadata`."""
-    with staged(path.parent) as scratch:
-        compact = {
-            name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()
-        }
-        # Its own save_file would leave the file readable by its owner alone.
-        (scratch / path.name).write_bytes(save(compact, {"json": json.dumps(metadata)}))
+    compact = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+    # Its own save_file would leave the file readable by its owner alone.
+    write_whole(path, save(compact, {"json": json.dumps(metadata)}))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:

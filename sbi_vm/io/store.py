@@ -24,7 +24,7 @@ class _Place(NamedTuple):
 
 
 class Spill:
-    """The file and the budget that several stores, and their threads, share."""
+    """The unbuffered file and the budget that several stores, and their threads, share."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._lock, self._room = file, Lock(), _MEMORY_BYTES
@@ -36,11 +36,11 @@ class Spill:
                 return part
             try:
                 place = _Place(self._file.seek(0, 2), (len(part), len(part[0])))
-                self._file.writelines(column.data for column in part)
+                np.stack(part).tofile(self._file)
             except OSError as error:
                 raise InputError(
-                    f"The sorted rows do not fit in {gettempdir()} ({error.strerror}). Set TMPDIR "
-                    "to a folder with room for about 60 bytes a row."
+                    f"The sorted rows do not fit in {gettempdir()} ({error.strerror or error}). "
+                    "Set TMPDIR to a folder with room for about 60 bytes a row."
                 ) from error
             return place
 

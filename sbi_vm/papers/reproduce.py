@@ -1,19 +1,22 @@
 """One call for each paper."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from sbi_vm.errors import InputError, suggestion
-from sbi_vm.io.output import staged, write_csv
+from sbi_vm.io.folders import claimed, staged
+from sbi_vm.io.output import write_csv
+from sbi_vm.io.products import Product
 from sbi_vm.io.report import Section, write_report
 from sbi_vm.papers import comparisons, networks, nngpd, pv_inversion, recovery
-from sbi_vm.papers.study import Effort, Study
+from sbi_vm.papers.study import Effort, Findings, Study
 from sbi_vm.seeding import seeded
 
 __all__ = ["STUDIES", "reproduce"]
+
+_HEADLINES = "headlines.csv"
 
 STUDIES: dict[str, dict[str, Study]] = {
     "amplitudes": {
@@ -49,7 +52,8 @@ def reproduce(
 ) -> pd.DataFrame:
     """Repeat a paper's studies, and return its headline figures beside ours.
 
-    Each study writes `NAME.html` and `NAME.csv` as it ends. `headlines.csv` comes last.
+    Each study writes `NAME.html` and `NAME.csv` as it ends, and its rows of `headlines.csv`.
+    The paper's other studies in the folder stay.
 
     Args:
         paper: "amplitudes", "pv-inversion" or "nngpd".
@@ -61,17 +65,27 @@ def reproduce(
     studies, tables = STUDIES[paper], []
     for name in set(only or ()) - set(studies):
         raise InputError(f"Unknown study '{name}'. {suggestion(name, studies)}")
-    for name in only or studies:
-        with seeded(seed, list(studies).index(name)):
-            findings = studies[name](Effort(quick, name if progress else None))
-        tables.append(pd.DataFrame(findings.headlines).assign(study=name))
-        first = Section("The paper beside this run", f"Seed {seed}.", table=tables[-1].iloc[:, :3])
-        if quick:
-            first = replace(first, text="A quick trial, too small to mean anything.")
-        with staged(output) as scratch:
-            write_report(scratch / f"{name}.html", f"{paper}: {name}", [first, *findings.sections])
-            write_csv(findings.table, scratch / f"{name}.csv")
-    headlines = pd.concat(tables, ignore_index=True)[["study", "quantity", "paper", "ours"]]
+    names = list(only or studies)
+    files = (_HEADLINES, *(f"{name}.{kind}" for name in names for kind in ("html", "csv")))
+    remark = "A quick trial, too small to mean anything." if quick else f"Seed {seed}."
+    with claimed(output, Product(f"reproduce {paper}", files, grows=True)):
+        for name in names:
+            with seeded(seed, list(studies).index(name)):
+                findings = studies[name](Effort(quick, name if progress else None))
+            tables.append(_save(findings, Path(output), paper, name, remark))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _save(findings: Findings, output: Path, paper: str, name: str, remark: str) -> pd.DataFrame:
+    """Write one study, and return its headlines."""
+    table = pd.DataFrame(findings.headlines)
+    first = Section("The paper beside this run", remark, table=table)
+    every = own = table.assign(study=name)[["study", *table.columns]]
+    if (output / _HEADLINES).exists():
+        earlier = pd.read_csv(output / _HEADLINES, dtype=str, keep_default_na=False)
+        every = pd.concat([earlier[earlier["study"] != name], own], ignore_index=True)
     with staged(output) as scratch:
-        write_csv(headlines, scratch / "headlines.csv")
-    return headlines
+        write_report(scratch / f"{name}.html", f"{paper}: {name}", [first, *findings.sections])
+        write_csv(findings.table, scratch / f"{name}.csv")
+        write_csv(every, scratch / _HEADLINES)
+    return own

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from sbi_vm.amplitudes.quantities import Conventions, quantities
 from sbi_vm.amplitudes.settings import MesonName, TierName
 from sbi_vm.errors import InputError
-from sbi_vm.io.output import staged
+from sbi_vm.io.folders import claimed, staged
+from sbi_vm.io.products import PSEUDO_DATA
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
 from sbi_vm.simulators.vector_meson.gauge import fix_gauge
@@ -68,7 +69,7 @@ def generate(
     truths = [example_theta(chosen, meson, -sum(cell) / 2) for cell in cells]
     settings = [f'meson = "{meson}"', "", "[bins]", f"minus_t = {list(_MINUS_T_EDGES)}"]
     epsilons: list[list[Tensor]] = [[] for _ in cells]
-    with seeded(seed), staged(output) as scratch:
+    with seeded(seed), claimed(output, PSEUDO_DATA), staged(output) as scratch:
         luminosity, efficiency = _luminosity_for(events, runs, chosen, truths)
         num_generated = math.ceil(mc_factor * events / (len(runs) * len(cells) * efficiency))
         for run in tqdm(runs, "Generating", unit="run", disable=not progress, delay=0.5):
@@ -88,7 +89,7 @@ def generate(
             quantities(theta[None], float(torch.cat(seen).mean()), Conventions(chosen, True))
             for theta, seen in zip(truths, epsilons, strict=True)
         )
-        write_settings(scratch, Path(output), settings, truth)
+        write_settings(scratch, settings, truth)
     return Path(output) / "analysis.toml"
 
 
@@ -104,16 +105,10 @@ def file_name(run: Run, tier: Tier) -> str:
     return f"{run.beam_energy}".replace(".", "p") + f"_{run.target}" * tier.has_flip
 
 
-def write_settings(scratch: Path, output: Path, lines: list[str], truth: pd.DataFrame) -> None:
-    """Add the last two files, and refuse to go on if any of them would replace a file."""
+def write_settings(scratch: Path, lines: list[str], truth: pd.DataFrame) -> None:
     long = truth.assign(bin=range(len(truth))).melt("bin", var_name="quantity")
     long.sort_values("bin", kind="stable").to_csv(scratch / "truth.csv", index=False)
     (scratch / "analysis.toml").write_text("\n".join(lines) + "\n", "utf-8")
-    if taken := sorted(file.name for file in scratch.iterdir() if (output / file.name).exists()):
-        raise InputError(
-            f"{output / taken[0]} exists already, and could be real input. Remove it, or choose "
-            "another output folder."
-        )
 
 
 def _luminosity_for(

@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 from sbi_vm.amplitudes.quantities import Conventions, quantities
 from sbi_vm.amplitudes.settings import MesonName, TierName
 from sbi_vm.errors import InputError, suggestion
+from sbi_vm.io.folders import claimed, staged
 from sbi_vm.io.lund import write_lund
-from sbi_vm.io.output import staged
+from sbi_vm.io.products import PSEUDO_DATA
 from sbi_vm.io.root import write_root
 from sbi_vm.pseudodata.angle_files import check_size, file_name, run_table, to_frame, write_settings
 from sbi_vm.pseudodata.surrogate import DetectorSurrogate
@@ -84,7 +85,7 @@ def generate_lab(
     ]
     edges = [round(edge, 4) for edge in torch.linspace(*minus_t, _BINS + 1).tolist()]
     settings, seen = [f'meson = "{meson}"', "", "[bins]", f"minus_t = {edges}"], []
-    with seeded(seed), staged(output) as scratch:
+    with seeded(seed), claimed(output, PSEUDO_DATA), staged(output) as scratch:
         rates = [g.cross_section * _mean_acceptance(g) for g in generators]
         luminosity = float(f"{events / sum(rates):.4g}")
         bar = tqdm(generators, "Generating", unit="run", disable=not progress, delay=0.5)
@@ -111,10 +112,7 @@ def generate_lab(
             ranges = f"Q2 = {list(Q2)}, xB = {list(xB)}, minus_t = {list(minus_t)}"
             settings.append(f"generated = {{ events = {sum(counts)}, {ranges} }}")
         write_settings(
-            scratch,
-            Path(output),
-            settings,
-            _at_mean_kinematics(pd.concat(seen), edges, model, chosen),
+            scratch, settings, _at_mean_kinematics(pd.concat(seen), edges, model, chosen)
         )
     return Path(output) / "analysis.toml"
 

@@ -11,7 +11,8 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 from sbi_vm.ddpm.scaling import RobustScaler
 from sbi_vm.errors import InputError
 from sbi_vm.gated import GatedMLP
-from sbi_vm.io.output import FORMAT_VERSION, check_format, load_tensors, save_tensors
+from sbi_vm.io.output import FORMAT_VERSION, check_format, load_tensors, save_tensors, staged
+from sbi_vm.io.products import SURROGATE
 from sbi_vm.simulators.vector_meson.detectors import Detector
 from sbi_vm.simulators.vector_meson.kinematics import wrap_angle
 from sbi_vm.simulators.vector_meson.lab_detector import MOMENTA, PARTICLES, from_polar, to_polar
@@ -87,7 +88,12 @@ class DetectorSurrogate(nn.Module, Detector):
         return from_polar(polar + shifts * torch.cat([polar[:1], torch.ones_like(polar[1:])]))
 
     def save(self, folder: str | Path) -> None:
-        save_tensors(Path(folder) / _FILE, self.state_dict(), {"format_version": FORMAT_VERSION})
+        with staged(folder, SURROGATE) as scratch:
+            self.write(scratch)
+
+    def write(self, scratch: Path) -> None:
+        """As one part of a result that is being saved."""
+        save_tensors(scratch / _FILE, self.state_dict(), {"format_version": FORMAT_VERSION})
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:

@@ -14,6 +14,7 @@ from tqdm.auto import trange
 from sbi_vm.ddpm.soap import SOAP
 from sbi_vm.errors import InputError
 from sbi_vm.io.output import staged
+from sbi_vm.io.products import SURROGATE
 from sbi_vm.io.report import Check, Section, write_report
 from sbi_vm.io.tables import Source, read_table
 from sbi_vm.plots.surrogate import acceptance_figure, residual_figure
@@ -67,8 +68,8 @@ class TrainedSurrogate:
             Section("Acceptance", text, self.checks[:1], acceptance_figure(self.acceptance)),
             Section("Residuals", "", self.checks[1:], residual_figure(self.residuals)),
         ]
-        with staged(folder) as scratch:
-            self.detector.save(scratch)
+        with staged(folder, SURROGATE) as scratch:
+            self.detector.write(scratch)
             write_report(scratch / "surrogate.html", "Detector surrogate", sections)
 
 

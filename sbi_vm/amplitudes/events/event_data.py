@@ -33,7 +33,7 @@ _MOST_ROWS_FOR_A_WORKER = 2_500_000
 @contextmanager
 def open_events(analysis: Analysis, progress: bool = False) -> Iterator["EventData"]:
     bar = tqdm(desc="Reading", unit=" rows", unit_scale=True, disable=not progress, delay=1)
-    with TemporaryFile() as file:
+    with TemporaryFile(buffering=0) as file:
         spill, runs = Spill(file), list(enumerate(analysis.run, 1))
         tasks = [
             (run, number, is_mc, spill, bar) for is_mc in (False, True) for number, run in runs
