@@ -7,6 +7,7 @@ from sbi_vm.backends import workers
 from sbi_vm.errors import InputError
 
 if TYPE_CHECKING:
+    from sbi_vm.amplitudes.events.inspection import inspect
     from sbi_vm.amplitudes.fit import fit
     from sbi_vm.amplitudes.network.model import AmplitudeModel
     from sbi_vm.amplitudes.network.training import train
@@ -37,6 +38,7 @@ __all__ = [
     "generate_lab",
     "gpd_cff",
     "gpd_fit",
+    "inspect",
     "reproduce",
     "train",
     "train_ensemble",
@@ -54,6 +56,7 @@ _MODULES = {
     "demo": "tour",
     "fit": "amplitudes.fit",
     "fit_sdme": "amplitudes.sdme",
+    "inspect": "amplitudes.events.inspection",
     "generate": "pseudodata.angle_files",
     "generate_lab": "pseudodata.lab_files",
     "AmplitudeModel": "amplitudes.network.model",

@@ -128,6 +128,13 @@ def generate(
     typer.echo(f"Next: sbi-vm fit {path}")
 
 
+@app.command()
+def inspect(file: Annotated[Path, typer.Argument(help="Events, in any format.")]) -> None:
+    """Show a file's trees and columns, what they map to, and a starting analysis.toml."""
+    with _plain_errors():
+        typer.echo(sbi_vm.inspect(file))
+
+
 CrossChecks = Annotated[bool, typer.Option(help="Tests, closure, and R with flip amplitudes.")]
 HEPData = Annotated[bool, typer.Option(help="Also write a HEPData submission.")]
 
@@ -150,7 +157,7 @@ def fit(
     checkpoints = output / ".unfinished-fit"
     with _plain_errors():
         settings = load_analysis(analysis)  # fails before the slow imports
-    with _writing(output, products.FIT, analysis, *settings.sources):
+    with _writing(output, products.FIT, analysis, *(table for *_, table in settings.tables)):
         fits = len(settings.edges) * (1 + len(settings.variation))
         # A process takes as long to start as a few bins take to fit.
         with workers(jobs or default_jobs(fits // 4), scheduler):
@@ -235,7 +242,7 @@ def train_surrogate(
         trained = sbi_vm.train_surrogate(sample, steps=steps, seed=seed)
         trained.save(output)
     _echo_checks(trained.checks)
-    typer.echo(f"Report: {output / 'surrogate.html'}")
+    typer.echo("\n".join([*trained.notes, f"Report: {output / 'surrogate.html'}"]))
 
 
 SimulatorName = Annotated[

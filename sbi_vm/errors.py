@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 __all__ = [
+    "MOST_BINS",
     "MOST_SIMULATIONS",
     "InputError",
     "TooFewEventsError",
@@ -12,7 +13,7 @@ __all__ = [
     "suggestion",
 ]
 
-MOST_SIMULATIONS = 20_000_000
+MOST_BINS, MOST_SIMULATIONS = 2000, 20_000_000
 
 
 class InputError(ValueError):

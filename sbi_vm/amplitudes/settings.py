@@ -1,9 +1,10 @@
 """The contents of `analysis.toml`. Nothing heavy is imported, so that mistakes show at once."""
 
+import json
 import math
 import tomllib
 from collections.abc import Mapping, Sequence
-from itertools import combinations, pairwise, product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,12 +14,16 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     ValidationError,
     model_validator,
 )
 
-from sbi_vm.errors import InputError, suggestion
+from sbi_vm.amplitudes.bin_tree import bin_tree
+from sbi_vm.amplitudes.column_names import KNOWN_COLUMNS, LISTS, entries, mapping_of
+from sbi_vm.errors import MOST_BINS, InputError, suggestion
 from sbi_vm.io.expressions import Expression
+from sbi_vm.io.sources import Friends, label_of
 
 __all__ = [
     "Analysis",
@@ -39,7 +44,8 @@ PriorName = Literal["physical", "hierarchical", "isotropic", "box"]
 TierName = Literal["unpolarized", "longitudinal", "full"]
 Edges = dict[str, tuple[float, float]]
 
-_MOST_BINS, _MOST_RUNS, _MOST_VARIATIONS = 2000, 100, 200
+_MOST_RUNS, _MOST_VARIATIONS = 100, 200
+_ROLES = ("data", "mc", "background")
 _SIGNS = {"+": 1, "-": -1, "0": 0}
 
 
@@ -50,17 +56,43 @@ def _rising(edges: Sequence[float]) -> Sequence[float]:
 
 
 def _source(source: Any) -> Any:
-    names = source if isinstance(source, list) else [source]
-    if not (
-        hasattr(source, "columns") or (names and all(isinstance(n, str | Path) for n in names))
-    ):
-        raise ValueError("must be a file's name, a pattern such as 'run*.root:tree', or a list")
-    return source
+    if hasattr(source, "columns"):
+        return source
+    return list(map(_table, source)) if isinstance(source, list) and source else _table(source)
+
+
+def _table(entry: Any) -> Any:
+    if isinstance(entry, str | Path | Friends) and "\0" not in str(entry):
+        return entry
+    if isinstance(entry, Mapping) and entry.keys() == {"file", "friends"}:
+        friends = entry["friends"] if isinstance(entry["friends"], list) else [entry["friends"]]
+        if all(isinstance(name, str | Path) for name in (entry["file"], *friends)):
+            return Friends(Path(entry["file"]), tuple(map(Path, friends)))
+    raise ValueError(
+        "must be a file's name, a pattern such as 'run*.root:tree', { file = …, friends = […] }, "
+        "or a list of those"
+    )
 
 
 def _parsed(text: str) -> str:
-    Expression(text)
+    for name in Expression(text).columns:
+        if (array := name.partition("[")[0]) != name and array in set(KNOWN_COLUMNS) - set(LISTS):
+            raise ValueError(
+                f"holds '{name}', but '{array}' is one number for each event. To take it from a "
+                f'list, put "{name}" = "{array}" under [columns]'
+            )
     return text
+
+
+def _mappable(columns: dict[str, str]) -> dict[str, str]:
+    entries(columns)
+    return columns
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("names a particle twice")
+    return names
 
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -69,6 +101,8 @@ _RelativeError = Annotated[float, Field(ge=0, le=0.1)]
 _Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 _Point = dict[Literal["Q2", "xB", "minus_t"], _Positive]
 _Source = Annotated[Any, AfterValidator(_source)]
+_Background = Annotated[_Source, PlainSerializer(label_of)]
+_Particle = Literal["electron", "proton", "plus", "minus", "zero"]
 _Formula = Annotated[str, AfterValidator(_parsed)]
 _Cuts = Annotated[list[_Formula], BeforeValidator(lambda c: [c] if isinstance(c, str) else c)]
 
@@ -90,10 +124,11 @@ class GeneratedSettings(_Settings):
 
 
 class RunSettings(_Settings):
-    """`data` and `mc` are paths, patterns, lists of them, or DataFrames."""
+    """`data`, `mc` and `background` are paths, patterns, lists of them, or DataFrames."""
 
     data: _Source
     mc: _Source
+    background: _Background | None = None
     beam_energy: _Positive
     beam_polarization: _Polarization = 0.0
     luminosity: _Positive | None = None
@@ -138,13 +173,14 @@ class RunSettings(_Settings):
 
 
 class Variation(_Settings):
-    """What one systematic variation replaces. `data` and `mc` have an entry for each run."""
+    """What one systematic variation replaces. Its files are listed for each run."""
 
     name: str
     source: str | None = None
     cuts: _Cuts | None = None
     data: list[_Source] | None = None
     mc: list[_Source] | None = None
+    background: list[_Background] | None = None
     data_weight: _Formula | None = None
     mc_weight: _Formula | None = None
 
@@ -155,7 +191,9 @@ class Analysis(_Settings):
     bins: dict[str, Annotated[list[float], AfterValidator(_rising)]] = {}
     bin: list[dict[str, _Range]] = []
     variation: list[Variation] = Field(default=[], max_length=_MOST_VARIATIONS)
-    columns: dict[str, str] = {}
+    columns: Annotated[dict[str, str], AfterValidator(_mappable)] = {}
+    ignore_columns: list[str] = []
+    final_state: Annotated[list[_Particle], AfterValidator(_distinct)] = ["proton", "plus", "minus"]
     cuts: _Cuts = []
     mass_window: _Range | None = None
     data_weight: _Formula | None = None
@@ -175,6 +213,7 @@ class Analysis(_Settings):
     s_wave: bool = False
     bootstrap: Annotated[int, Field(ge=0, le=10_000)] = 0
     reference_epsilon: Annotated[float, Field(gt=0, lt=1)] | None = None
+    _nominal: "Analysis | None" = None
 
     @property
     def absolute(self) -> bool:
@@ -188,21 +227,41 @@ class Analysis(_Settings):
         return self.bin or [dict(zip(self.bins, cell, strict=True)) for cell in cells]
 
     @property
-    def sources(self) -> list[Any]:
-        """Every table that is named, by a variation too."""
-        varied = [s for v in self.variation for s in (*(v.data or ()), *(v.mc or ()))]
-        return [source for run in self.run for source in (run.data, run.mc)] + varied
+    def bin_names(self) -> list[str]:
+        return list(self.bin[0] if self.bin else self.bins)
+
+    @property
+    def mapping(self) -> dict[str, str]:
+        """[columns] as theirs → ours."""
+        return mapping_of(entries(self.columns))
+
+    @property
+    def tables(self) -> list[tuple[str, str, Any]]:
+        """The role, the owner and the source of all tables, of every variation too."""
+        whole = self._nominal or self
+        owners = [(f"run {n}", run) for n, run in enumerate(whole.run, 1)]
+        found = [(role, whose, getattr(run, role)) for whose, run in owners for role in _ROLES]
+        for variation, role in product(whole.variation, _ROLES):
+            found += [(role, f"'{variation.name}'", s) for s in getattr(variation, role) or ()]
+        return [table for table in found if table[2] is not None]
+
+    @property
+    def formulas(self) -> list[str]:
+        """The cuts and weights at the top, and those of every variation."""
+        whole = self._nominal or self
+        owners: list[Analysis | Variation] = [self, whole, *whole.variation]
+        return [t for s in owners for t in (*(s.cuts or ()), s.data_weight, s.mc_weight) if t]
 
     def varied(self, variation: Variation) -> "Analysis":
         changes = {key: value for key, value in variation if value is not None}
         runs = [
-            run.model_copy(
-                update={key: changes[key][i] for key in ("data", "mc") if key in changes}
-            )
+            run.model_copy(update={key: changes[key][i] for key in _ROLES if key in changes})
             for i, run in enumerate(self.run)
         ]
         shared = {key: value for key, value in changes.items() if key in Analysis.model_fields}
-        return self.model_copy(update={**shared, "run": runs, "variation": []})
+        varied = self.model_copy(update={**shared, "run": runs, "variation": []})
+        varied._nominal = self
+        return varied
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -210,13 +269,12 @@ class Analysis(_Settings):
             raise ValueError("give 'luminosity' for every run, or for none")
         if self.bins and self.bin:
             raise ValueError("give either [bins] or [[bin]] tables, not both")
-        if max(len(self.bin), math.prod(len(e) - 1 for e in self.bins.values())) > _MOST_BINS:
-            raise ValueError(f"there are over {_MOST_BINS} bins; split the analysis")
+        if max(len(self.bin), math.prod(len(e) - 1 for e in self.bins.values())) > MOST_BINS:
+            raise ValueError(f"there are over {MOST_BINS} bins; split the analysis")
         if len({frozenset(ranges) for ranges in self.bin}) > 1:
             raise ValueError("every [[bin]] must name the same columns")
-        for (i, one), (j, other) in combinations(enumerate(self.bin), 2):
-            if all(one[n][0] < other[n][1] and other[n][0] < one[n][1] for n in one):
-                raise ValueError(f"bins {i} and {j} overlap; fit them in separate analyses")
+        if self.bin:
+            bin_tree(self.bin)
         if isinstance(self.quote_at, list) and len(self.quote_at) != len(self.edges):
             raise ValueError(f"'quote_at' must list a point for each of the {len(self.edges)} bins")
         if self.bootstrap in range(1, 10):
@@ -224,10 +282,17 @@ class Analysis(_Settings):
         if len({variation.name for variation in self.variation}) < len(self.variation):
             raise ValueError("every [[variation]] needs a name of its own")
         for variation in self.variation:
-            if any(
-                files and len(files) != len(self.run) for files in (variation.data, variation.mc)
-            ):
+            lists = (getattr(variation, role) for role in _ROLES)
+            if any(files is not None and len(files) != len(self.run) for files in lists):
                 raise ValueError(f"variation '{variation.name}' must list one file for each run")
+        owners: list[Analysis | Variation] = [self, *self.variation]
+        for formula in (t for s in owners for t in (s.data_weight, s.mc_weight) if t):
+            for name in Expression(formula).columns:
+                if self.mapping.get(name, name).lower() == "weight":
+                    raise ValueError(
+                        f"the weight '{formula}' multiplies the files' own, so it would count "
+                        f"'{name}' twice; leave that column out of the formula"
+                    )
         return self
 
 
@@ -239,10 +304,11 @@ def load_analysis(
     if not isinstance(source, Mapping):
         label, folder = str(source), Path(source).parent
         try:
-            source = tomllib.loads(Path(source).read_text("utf-8-sig"))
+            content = Path(source).read_bytes()
+            source = tomllib.loads(content.decode(json.detect_encoding(content)))
         except OSError as error:
             raise InputError(f"{label}: {error.strerror}. Check the path.") from error
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{label}: not valid TOML in UTF-8: {error}.") from error
     try:
         analysis = Analysis.model_validate({**source, **({"prior": prior} if prior else {})})
@@ -254,11 +320,13 @@ def load_analysis(
     def located(source: Any) -> Any:
         if isinstance(source, list):
             return [located(entry) for entry in source]
+        if isinstance(source, Friends):
+            return Friends(folder / source.file, tuple(folder / f for f in source.friends))
         return folder / source if isinstance(source, str | Path) else source
 
     tables = {
-        key: [t.model_copy(update={"data": located(t.data), "mc": located(t.mc)}) for t in entries]
-        for key, entries in (("run", analysis.run), ("variation", analysis.variation))
+        key: [t.model_copy(update={r: located(getattr(t, r)) for r in _ROLES}) for t in group]
+        for key, group in (("run", analysis.run), ("variation", analysis.variation))
     }
     return analysis.model_copy(update=tables)
 
@@ -284,7 +352,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"key '{key}' is missing{place}. Add it."
     if problem["type"] == "value_error":
         error = problem["ctx"]["error"]
-        return f"key '{key}'{place} {error}." if key else f"{error}{place}."
+        text = f"key '{key}'{place} {error}" if key else f"{error}{place}"
+        return text if text.endswith((".", "?")) else f"{text}."
     if key in ("run", "variation", "bin") and not table:
         if problem["type"] == "too_long":
             return f"there are over {problem['ctx']['max_length']} [[{key}]] tables."

@@ -1,46 +1,57 @@
 """CSV and its kin, as people save them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from io import BytesIO
-from itertools import chain, islice
-from pathlib import Path
+from itertools import chain
+from typing import IO
 
 import pandas as pd
 
-from sbi_vm.errors import InputError
+from sbi_vm.io.layout import Layout, Part
+from sbi_vm.io.text import blocks
 
-__all__ = ["read_delimited"]
+__all__ = ["delimited_layout"]
 
 _SEPARATORS = (",", ";", "\t", "|", r"\s+")
-_HEADER_SEARCH_LINES = 200
+_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _CHUNK_CHARACTERS = 2**23
 # A spreadsheet's error values start with # too, and are data.
 _COMMENT_LINE = re.compile(r"\n *#(?!N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?).*")
 
 
-def read_delimited(path: Path, spellings: Collection[str]) -> Iterator[pd.DataFrame]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        splits = [
-            (number, separator, _fields(line, separator))
-            for number, line in enumerate(islice(file, _HEADER_SEARCH_LINES))
-            for separator in _SEPARATORS
-        ]
-        # Titles and comments may mention columns, but the header names the most, and comes last.
-        scores = [(sum(f.lower() in spellings for f in fields), n) for n, _, fields in splits]
-        if not scores or max(scores)[0] == 0:
-            raise InputError(
-                f"{path}: no header line with a known column name was found. The file must be "
-                "ROOT, Parquet, LUND (named *.lund) or UTF-8 text with columns such as "
-                f"{', '.join(islice(spellings, 4))}."
+def delimited_layout(head: list[str], rest: IO[str], spellings: Collection[str]) -> Layout:
+    """`head` holds the first lines. `spellings` are likely column names, in lower case."""
+    line, separator, names = _header(head, spellings)
+
+    def read(wanted: Sequence[str]) -> Iterator[Part]:
+        texts = blocks(rest, _CHUNK_CHARACTERS)
+        for text in chain(["".join(head[line + 1 :]) + next(texts, "")], texts):
+            frame = _parse_csv(text, separator, names)
+            yield Part(len(frame), {name: frame.iloc[:, names.index(name)] for name in wanted})
+
+    return Layout("text", names, read)
+
+
+def _header(lines: list[str], spellings: Collection[str]) -> tuple[int, str, list[str]]:
+    """Titles and comments may mention columns, but the header names the most, and comes last."""
+    candidates = []
+    for rank, separator in enumerate(_SEPARATORS):
+        rows = [_fields(line, separator) for line in lines]
+        numeric = [any(map(_NUMBER.fullmatch, fields)) for fields in rows]
+        for number, fields in enumerate(rows):
+            known = sum(field.lower() in spellings for field in fields)
+            fits = not numeric[number] and any(
+                numeric[n] and len(rows[n]) == len(fields) > 1
+                for n in range(number + 1, min(number + 3, len(rows)))
             )
-        header_line, separator, names = splits[scores.index(max(scores))]
-        file.seek(0)
-        for _ in range(header_line + 1):
-            file.readline()
-        blocks = iter(lambda: file.read(_CHUNK_CHARACTERS) + file.readline(), "")
-        for block in chain([next(blocks, "")], blocks):
-            yield _parse_csv(block, separator, names)
+            if known or fits:
+                # Of lines without a known name, a later one is a comment among the rows.
+                place = number if known else -number
+                candidates.append(((known, fits, place, -rank), number, separator, fields))
+    if not candidates:
+        raise ValueError("no header line with the names of its columns was found")
+    return max(candidates)[1:]
 
 
 def _parse_csv(text: str, separator: str, names: list[str]) -> pd.DataFrame:

@@ -11,10 +11,15 @@ from typing import Any
 import yaml
 
 from sbi_vm.errors import InputError
+from sbi_vm.io.formats import kind_of, plain_failure
+from sbi_vm.io.sources import split_tree
+from sbi_vm.io.text import open_text
 
 __all__ = ["Point", "is_hepdata", "read_hepdata"]
 
-_VALUE = re.compile(r"-|[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
+_MOST_CHARACTERS, _MOST_POINTS = 2**25, 200_000
+_VALUE = re.compile(r"-|[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_ABOUT_THE_TABLE = re.compile(r'"?#: *(name|description|data_file|table_doi|keyword [^:]*):')
 
 
 @dataclass(frozen=True)
@@ -22,101 +27,191 @@ class Point:
     """One value of a dependent variable.
 
     Attributes:
-        context: the independent variables and the qualifiers, by name.
+        row: the independent variables, by name. A bin without a value is "low TO high".
+        value: NaN if it is no number.
         errors: by label, with the two sides averaged.
     """
 
     name: str
-    context: dict[str, Any]
+    row: dict[str, str]
+    qualifiers: dict[str, str]
     value: float
     errors: dict[str, float]
 
 
-def _is_yaml(path: str | Path) -> bool:
-    return Path(path).suffix.lower() in (".yaml", ".yml")
+def _is_yaml(path: Path) -> bool:
+    return bool({".yaml", ".yml"} & {suffix.lower() for suffix in path.suffixes[-2:]})
 
 
 def is_hepdata(path: str | Path) -> bool:
-    if _is_yaml(path) or not Path(path).is_file():
-        return _is_yaml(path)
-    with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-        return re.search(r'^"?#: ', file.read(2000), re.MULTILINE) is not None
+    path = split_tree(Path(path))[0]
+    if kind_of(path) != "text":
+        return False
+    with open_text(path) as file:
+        return _is_yaml(path) or re.search(r'^"?#: ', file.read(2000), re.MULTILINE) is not None
 
 
 def read_hepdata(path: str | Path) -> list[Point]:
     """Every value that is given; HEPData marks the others with a dash."""
+    with plain_failure(path), open_text(Path(path)) as file:
+        text = file.read(_MOST_CHARACTERS + 1).replace("−", "-")
+    points: list[Point] = []
     try:
-        text = Path(path).read_text("utf-8-sig")
-        return list(_from_yaml(text) if _is_yaml(path) else _from_csv(text))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+        if len(text) > _MOST_CHARACTERS:
+            raise ValueError(f"it has over {_MOST_CHARACTERS:,} characters")
+        for point in _from_yaml(text) if _is_yaml(Path(path)) else _from_csv(text):
+            points.append(point)
+            if len(points) > _MOST_POINTS:
+                raise ValueError(f"it has over {_MOST_POINTS:,} values")
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        csv.Error,
+        yaml.YAMLError,
+    ) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise InputError(
-            f"{path}: not one table as HEPData exports it ({error!r}). Download it again, and do "
-            "not save it from a spreadsheet."
+            f"{path}: not one table as HEPData exports it ({' '.join(cause.split())[:300]}). "
+            "Download it again, and do not save it from a spreadsheet."
         ) from error
+    return points
 
 
-def _size(error: Any, value: float) -> float:
-    text = str(error).strip() or "0"
-    return abs(float(text[:-1]) / 100 * value if text.endswith("%") else float(text))
+def _text(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        raise TypeError("a list or a mapping stands in the place of a value")
+    return "" if cell is None else str(cell).strip()
+
+
+def _size(error: str, value: float) -> float:
+    if error in ("", "-"):
+        return 0.0
+    return abs(float(error[:-1]) / 100 * value if error.endswith("%") else float(error))
 
 
 def _point(
-    name: str, context: dict[str, Any], value: Any, errors: list[tuple[str, list[Any]]]
+    name: str,
+    row: dict[str, str],
+    qualifiers: dict[str, str],
+    cell: str,
+    errors: list[tuple[str, list[str]]],
 ) -> Iterator[Point]:
-    if str(value).strip() not in ("-", ""):
-        sizes: dict[str, float] = {}
+    if cell not in ("-", ""):
+        value, sizes = float(cell) if _VALUE.fullmatch(cell) else math.nan, dict[str, float]()
         for label, sides in errors:
-            size = sum(_size(side, float(value)) for side in sides) / len(sides)
+            size = sum(_size(side, value) for side in sides) / len(sides)
             sizes[label] = math.hypot(sizes.get(label, 0), size)
-        yield Point(name, context, float(value), sizes)
+        yield Point(name, row, qualifiers, value, sizes)
+
+
+def _coordinate(value: str, low: str, high: str) -> str:
+    is_given = value != "-" and _VALUE.fullmatch(value)
+    return value if is_given or not (low or high) else f"{low or '-inf'} TO {high or 'inf'}"
+
+
+def _named(entry: dict[str, Any]) -> str:
+    return _text(entry["name"]) + (f" [{_text(entry['units'])}]" if entry.get("units") else "")
 
 
 def _from_yaml(text: str) -> Iterator[Point]:
-    table = yaml.safe_load(text)
+    table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    independent = {
+        _named(variable["header"]): [
+            _coordinate(*(_text(cell.get(key)) for key in ("value", "low", "high")))
+            for cell in variable["values"]
+        ]
+        for variable in table["independent_variables"] or ()
+    }
     for variable in table["dependent_variables"]:
-        qualifiers = {entry["name"]: entry["value"] for entry in variable.get("qualifiers", [])}
-        for row, entry in enumerate(variable["values"]):
-            context = dict(qualifiers)
-            for independent in table["independent_variables"]:
-                cell = independent["values"][row]
-                middle = cell["value"] if "value" in cell else (cell["low"] + cell["high"]) / 2
-                context[independent["header"]["name"]] = middle
+        name = _named(variable["header"])
+        if any(len(values) != len(variable["values"]) for values in independent.values()):
+            raise ValueError(f"'{name}' does not have one value for each row")
+        qualifiers = {_named(q): _text(q["value"]) for q in variable.get("qualifiers") or ()}
+        for number, entry in enumerate(variable["values"]):
             errors = [
-                (
-                    e.get("label", "error"),
-                    list(e["asymerror"].values()) if "asymerror" in e else [e["symerror"]],
-                )
-                for e in entry.get("errors", [])
+                (_text(error.get("label")), list(map(_text, _sides(error))))
+                for error in entry.get("errors") or ()
             ]
-            yield from _point(str(variable["header"]["name"]), context, entry["value"], errors)
+            row = {key: values[number] for key, values in independent.items()}
+            yield from _point(name, row, qualifiers, _text(entry["value"]), errors)
+
+
+def _sides(error: dict[str, Any]) -> list[Any]:
+    if "asymerror" in error:
+        return [error["asymerror"][side] for side in ("plus", "minus")]
+    return [error["symerror"]]
+
+
+def _table_lines(text: str) -> list[str]:
+    """Without the lines about the table. Its description is free text, of one line or more."""
+    lines, described = list[str](), None
+    for line in text.split("\n"):
+        if about := _ABOUT_THE_TABLE.match(line):
+            if described is not None and about[1] == "data_file":
+                del lines[described:]
+            described = len(lines) if about[1] == "description" else None
+        elif line.strip() and not line.startswith("`"):
+            lines.append(line)
+    return lines
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    cells = (cell.strip() for cell in next(csv.reader([line], delimiter=separator)))
+    return [re.sub(r"^([-+]?\d+),(\d+([eE][-+]?\d+)?%?)$", r"\1.\2", cell) for cell in cells]
 
 
 def _from_csv(text: str) -> Iterator[Point]:
-    """Each dependent variable has a block: its qualifiers, a header, and the rows."""
-    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("`")]
-    separator = next((mark for mark in "\t;" if mark in lines[-1]), ",")
-    qualifiers: dict[str, str] = {}
+    """Each block has its qualifiers, a header, and the rows."""
+    lines = _table_lines(text)
+
+    def numbers_with(separator: str) -> int:
+        cells = (cell for line in lines[-200:] for cell in _cells(line, separator))
+        return sum(bool(_VALUE.fullmatch(cell)) for cell in cells)
+
+    # LaTeX has semicolons too, but only the true separator sets the numbers free.
+    separator = max("\t;,", key=numbers_with)
+    qualifiers: list[list[str]] = []
     header, in_rows = list[str](), False
-    for line in csv.reader(lines, delimiter=separator):
-        cells = [re.sub(r"^([-+]?\d+),(\d+%?)$", r"\1.\2", cell.strip()) for cell in line]
-        if not any(cells):
-            continue
-        if cells[0].startswith("#") and not any(cells[1:]):
-            cells = cells[0].split(",")
-        is_row = not cells[0].startswith("#") and any(map(_VALUE.fullmatch, cells))
-        if is_row and len(header) > 1:
-            plus = [column for column, name in enumerate(header) if name.endswith(" +")]
-            dependent = plus[0] - 1 if plus else len(header) - 1
-            own = [c for c in range(dependent) if not header[c].endswith((" LOW", " HIGH"))]
-            context = qualifiers | {header[column]: cells[column] for column in own}
-            errors = [(header[column][:-2], cells[column : column + 2]) for column in plus]
-            yield from _point(header[dependent], context, cells[dependent], errors)
-        elif not is_row:
-            qualifiers = {} if in_rows else qualifiers
-            if not cells[0].startswith("#"):
-                header = list(filter(None, cells))
-            elif any(cells[1:]):
-                qualifiers[cells[0].lstrip("#: ")] = list(filter(None, cells))[-1]
-        in_rows = is_row and len(header) > 1
+    for cells in filter(any, (_cells(line, separator) for line in lines)):
+        is_comment = cells[0].startswith("#")
+        if not is_comment and len(header) > 1 and any(map(_VALUE.fullmatch, cells)):
+            in_rows = True
+            yield from _row(header, qualifiers, cells)
+        elif cells[0].startswith("#:"):
+            qualifiers, in_rows = [] if in_rows else qualifiers, False
+            qualifiers.append(cells if any(cells[1:]) else cells[0].split(","))
+        elif not is_comment and sum(map(bool, cells)) > 1:
+            qualifiers, in_rows = [] if in_rows else qualifiers, False
+            header = cells[: max(n for n, cell in enumerate(cells) if cell) + 1]
+
+
+def _row(header: list[str], qualifiers: list[list[str]], cells: list[str]) -> Iterator[Point]:
+    """A dependent variable is one that errors follow, or else the last."""
+    if any(cells[len(header) :]):
+        raise ValueError(f"the row '{', '.join(cells)}' has more cells than its header")
+    cells = cells + [""] * (len(header) - len(cells))
+    named = dict(zip(header, cells, strict=False))
+    errors: dict[int, list[tuple[str, list[str]]]] = {}
+    for column, name in enumerate(header):
+        if name.endswith(" +") and errors:
+            errors[max(errors)].append((name[:-2], cells[column : column + 2]))
+        elif name and not name.endswith((" -", " LOW", " HIGH")):
+            errors[column] = []
+    dependent = [column for column in errors if errors[column]] or list(errors)[-1:]
+    row = {
+        header[c]: _coordinate(
+            cells[c], *(named.get(f"{header[c]} {e}", "") for e in ("LOW", "HIGH"))
+        )
+        for c in errors
+        if c not in dependent
+    }
+    for column in dependent:
+        own: dict[str, str] = {}
+        for name, *values in filter(lambda line: any(line[1:]), qualifiers):
+            given = list(filter(None, values))
+            value = given[-1] if len(dependent) == 1 else "".join(values[column - 1 : column])
+            own |= {name.lstrip("#: "): value} if value else {}
+        yield from _point(header[column], row, own, cells[column], errors[column])

@@ -1,56 +1,142 @@
-"""Flat ROOT trees."""
+"""ROOT's trees and RNTuples, with their arrays, objects and friends."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+import uproot
+from uproot.interpretation.objects import CannotBeAwkward
 
-from sbi_vm.errors import InputError, suggestion
+from sbi_vm.errors import InputError, listed, suggestion
+from sbi_vm.io.layout import Layout, Lists, Part
+from sbi_vm.io.nested import leaf, leaves
+from sbi_vm.io.sources import split_tree
 
-__all__ = ["read_root", "split_tree", "write_root"]
+__all__ = ["root_layout", "trees_in", "write_root"]
+
+_TREES = ["TTree", "TNtuple*", "ROOT::RNTuple"]
+_VECTOR_MEMBERS = [("fP", "fX"), ("fP", "fY"), ("fP", "fZ"), ("fE",)]
 
 
-def split_tree(path: Path) -> tuple[Path, str | None]:
-    """`file.root:tree` as its two parts. Any other path has no tree."""
-    parts = re.fullmatch(r"(.*\.root):(.+)", str(path), re.IGNORECASE)
-    return (Path(parts[1]), parts[2]) if parts else (path, None)
+class _Column(NamedTuple):
+    """`load` reads a range of entries, which several columns may share; `take` finds this one."""
+
+    load: Callable[..., Any]
+    take: Callable[[Any], Any]
+    is_list: bool
 
 
-def read_root(
-    path: Path, tree: str | None, wanted: Callable[[str], bool], rows: int
-) -> Iterator[pd.DataFrame]:
-    """The wanted branches, in parts. A file with one tree needs no name for it."""
-    import uproot  # slow to import
-
+def _open(path: Path, stack: ExitStack) -> Any:
     # An open file, so that a name is never taken for a URL.
-    with path.open("rb") as stream, uproot.open(stream) as file:
-        trees = file.keys(filter_classname=["TTree", "TNtuple*", "ROOT::RNTuple"], cycle=False)
-        tree = tree or (trees[0] if len(trees) == 1 else "")
-        if tree not in trees:
+    directory = stack.enter_context(
+        uproot.open(stack.enter_context(path.open("rb")), array_cache=None).file
+    )
+    if (size := path.stat().st_size) < directory.fEND:
+        raise InputError(
+            f"{path} is cut short: it has {size:,} of its {directory.fEND:,} bytes. Copy it again."
+        )
+    top = directory.root_directory
+    if not top.fSeekKeys:
+        raise InputError(
+            f"{path} was never closed, so it lists no trees: the job that wrote it died, or is "
+            "still running. Write it again, or let ROOT recover it with hadd."
+        )
+    if not top.keys(filter_classname=_TREES):
+        contents = f"only {listed(top.keys(cycle=False), 10)}" if top.keys() else "nothing at all"
+        raise InputError(
+            f"{path} has no tree: it holds {contents}. Write it again, or leave it out."
+        )
+    return top
+
+
+def trees_in(path: Path) -> list[str]:
+    with ExitStack() as stack:
+        return _open(path, stack).keys(filter_classname=_TREES, cycle=False)
+
+
+def _tree(source: Path, stack: ExitStack) -> Any:
+    """A file with one tree needs no name for it. Without a cycle, the last one is meant."""
+    path, name = split_tree(source)
+    top = _open(path, stack)
+    trees, cycles = (top.keys(filter_classname=_TREES, cycle=cycle) for cycle in (False, True))
+    name = (name or (trees[0] if len(trees) == 1 else "")).lstrip("/")
+    if name not in trees + cycles:
+        problem = f"has no tree '{name}'" if name else "has several trees"
+        choice = suggestion(name, cycles if ";" in name else trees)
+        raise InputError(f"{path} {problem}. Name one, as '{path.name}:tree'. {choice}")
+    return top[name]
+
+
+def root_layout(sources: Sequence[Path], rows: int, stack: ExitStack) -> Layout:
+    """A tree and its friends. A friend's column replaces one of the same name."""
+    trees = [_tree(source, stack) for source in sources]
+    columns: dict[str, _Column] = {}
+    for source, tree in zip(sources, trees, strict=True):
+        if tree.num_entries != trees[0].num_entries:
             raise InputError(
-                f"{path}: name one of its trees, as '{path.name}:tree'. {suggestion(tree, trees)}"
+                f"{source} has {tree.num_entries:,} entries, but {sources[0]} has "
+                f"{trees[0].num_entries:,}. A friend needs one for each event, in the same order."
             )
-        branches = file[tree]
-        names = [name for name in branches.keys() if wanted(name)]  # noqa: SIM118
-        for start in range(0, max(branches.num_entries, 1), rows):
-            found = branches.arrays(
-                filter_name=names.__contains__, entry_start=start, entry_stop=start + rows
-            )
-            for name in found.fields:
-                if found[name].ndim > 1:
-                    raise InputError(
-                        f"{path}: branch '{name}' holds a list in each event. Write a tree with "
-                        "one number per event in each branch."
-                    )
-            frame = pd.DataFrame({name: found[name].to_numpy() for name in found.fields})
-            frame.attrs["skipped"] = [name for name in branches.keys() if name not in names]  # noqa: SIM118
-            yield frame
+        columns.update(_branches(tree) if isinstance(tree, uproot.TTree) else _fields(tree))
+
+    def read(wanted: Sequence[str]) -> Iterator[Part]:
+        chosen, entries = {name: columns[name] for name in wanted}, trees[0].num_entries
+        for start in range(0, max(entries, 1), rows):
+            stop, loads = min(start + rows, entries), {column.load for column in chosen.values()}
+            loaded = {load: load(entry_start=start, entry_stop=stop) for load in loads}
+            yield Part(stop - start, {n: c.take(loaded[c.load]) for n, c in chosen.items()})
+
+    return Layout("ROOT", list(columns), read, {n for n, c in columns.items() if c.is_list})
+
+
+def _fields(ntuple: Any) -> Iterator[tuple[str, _Column]]:
+    for path, is_list in leaves(ntuple.to_akform()[0]):
+        name = ".".join(path)
+        load = partial(ntuple.arrays, filter_name=name.__eq__)
+        yield name, _Column(load, partial(leaf, path=path), is_list)
+
+
+def _branches(parent: Any, prefix: str = "", own: str = "") -> Iterator[tuple[str, _Column]]:
+    for branch in parent.branches:
+        # The parts of a split branch may or may not repeat its name, and arrays add their size.
+        full = re.sub(r"(\[\w*\])+$", "", branch.name).rstrip(".")
+        name = prefix + full.removeprefix(own + ".")
+        if branch.branches:
+            yield from _branches(branch, name + ".", full)
+        else:
+            yield from ((".".join((name, *path)), column) for path, column in _members(branch))
+
+
+def _members(branch: Any) -> Iterator[tuple[tuple[str, ...], _Column]]:
+    if branch.typename == "TClonesArray":
+        # uproot gives these only as Python objects. Analyses keep four-vectors in them.
+        load = partial(branch.array, library="np")
+        for path in _VECTOR_MEMBERS:
+            yield path, _Column(load, partial(_cloned, branch.name, path), True)
+        return
+    try:
+        found = list(leaves(branch.interpretation.awkward_form(branch.file)))
+    except (CannotBeAwkward, uproot.interpretation.identify.UnknownInterpretation):
+        found = [((), False)]  # uproot gives the reason if the branch is asked for
+    for path, is_list in found:
+        yield path, _Column(branch.array, partial(leaf, path=path), is_list)
+
+
+def _cloned(name: str, path: tuple[str, ...], arrays: np.ndarray) -> Lists:
+    members = [item for array in arrays for item in array]
+    if members and members[0].classname != "TLorentzVector":
+        raise ValueError(f"'{name}' holds {members[0].classname}, and only TLorentzVector is read")
+    for key in path:
+        members = [item.member(key) for item in members]
+    return Lists(np.array([len(array) for array in arrays], int), np.array(members, float))
 
 
 def write_root(frame: pd.DataFrame, path: Path, tree: str = "events") -> None:
-    import uproot
-
     columns = {str(name): frame[name].to_numpy() for name in frame}
     with uproot.recreate(path) as file:
         file.mktree(tree, {name: values.dtype for name, values in columns.items()}).extend(columns)

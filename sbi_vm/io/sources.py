@@ -9,7 +9,7 @@ from typing import Any
 
 from sbi_vm.errors import InputError
 
-__all__ = ["Friends", "expand", "files_of", "folder_parts", "label_of", "split_tree"]
+__all__ = ["Friends", "expand", "files_of", "folder_parts", "label_of", "paths_of", "split_tree"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ def split_tree(path: Path) -> tuple[Path, str | None]:
     return (Path(parts[1]), parts[2]) if parts else (path, None)
 
 
+def paths_of(table: str | Path | Friends) -> list[Path]:
+    return [table.file, *table.friends] if isinstance(table, Friends) else [Path(table)]
+
+
 def label_of(source: Any) -> str:
     entries = source if isinstance(source, list) else [source]
     return "a DataFrame" if hasattr(source, "columns") else ", ".join(map(str, entries))
@@ -41,8 +45,7 @@ def expand(source: Any) -> Iterator[Any]:
         return
     found: dict[tuple[Path, str | None], Path | Friends] = {}
     for entry in source if isinstance(source, list) else [source]:
-        entries = (entry.file, *entry.friends) if isinstance(entry, Friends) else (Path(entry),)
-        matches = list(map(_matches, entries))
+        matches = list(map(_matches, paths_of(entry)))
         if len(set(map(len, matches))) > 1:
             counts = " and ".join(str(len(names)) for names in matches)
             raise InputError(f"{entry}: these match {counts} files. Give each file its friend.")
@@ -74,6 +77,6 @@ def folder_parts(folder: Path) -> list[Path]:
 def files_of(source: Any) -> Iterator[Path]:
     """Every file on disk that is read for it."""
     for table in () if source is None or hasattr(source, "columns") else expand(source):
-        for path in (table.file, *table.friends) if isinstance(table, Friends) else (table,):
+        for path in paths_of(table):
             file = split_tree(path)[0]
             yield from folder_parts(file) if file.is_dir() else [file]

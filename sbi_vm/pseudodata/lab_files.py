@@ -17,7 +17,6 @@ from sbi_vm.errors import InputError, suggestion
 from sbi_vm.io.folders import claimed, staged
 from sbi_vm.io.lund import write_lund
 from sbi_vm.io.products import PSEUDO_DATA
-from sbi_vm.io.root import write_root
 from sbi_vm.pseudodata.angle_files import check_size, file_name, run_table, to_frame, write_settings
 from sbi_vm.pseudodata.surrogate import DetectorSurrogate
 from sbi_vm.seeding import seeded
@@ -154,6 +153,8 @@ def _write(frame: pd.DataFrame, path: Path, generator: LabGenerator) -> None:
         hadrons = {name: (pdg, meson.masses[name]) for name, pdg in meson.final_state.items()}
         write_lund(frame, path, {"electron": _LEPTON, **hadrons}, generator.run.beam_energy)
     elif path.suffix == ".root":
+        from sbi_vm.io.root import write_root  # uproot is slow to import
+
         write_root(frame, path)
     else:
         frame.to_parquet(path, index=False)

@@ -1,6 +1,6 @@
 """Learning a detector from generated and reconstructed momenta, and validating it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from tqdm.auto import trange
 
 from sbi_vm.ddpm.soap import SOAP
-from sbi_vm.errors import InputError
+from sbi_vm.errors import InputError, listed, suggestion
 from sbi_vm.io.output import staged
 from sbi_vm.io.products import SURROGATE
 from sbi_vm.io.report import Check, Section, write_report
-from sbi_vm.io.tables import Source, read_table
+from sbi_vm.io.tables import Request, Source, Table, whole_table
 from sbi_vm.plots.surrogate import acceptance_figure, residual_figure
 from sbi_vm.pseudodata.surrogate import DetectorSurrogate, residuals
 from sbi_vm.seeding import seeded
@@ -25,7 +25,8 @@ from sbi_vm.simulators.vector_meson.lab_detector import MOMENTA, PARTICLES, to_p
 __all__ = ["TrainedSurrogate", "train_surrogate"]
 
 _VARIABLES = [f"{particle} {variable}" for variable in ("p", "θ", "φ") for particle in PARTICLES]
-_FEWEST_ACCEPTED, _MOST_HELD_OUT = 2000, 200_000
+_COLUMNS = [name + end for end in ("", "_true") for name in MOMENTA]
+_FEWEST_ACCEPTED, _MOST_HELD_OUT, _MOST_ROWS = 2000, 200_000, 200_000_000
 _BATCH, _RATE, _CELLS = 512, 4e-3, 12
 _ACCEPTANCE_TOLERANCE, _WIDTH_TOLERANCE = 0.03, 0.1
 
@@ -37,6 +38,7 @@ class TrainedSurrogate:
     detector: DetectorSurrogate
     acceptance: pd.DataFrame
     residuals: dict[str, pd.DataFrame]
+    unused: Sequence[str] = ()
 
     @property
     def checks(self) -> list[Check]:
@@ -61,11 +63,16 @@ class TrainedSurrogate:
             ),
         ]
 
+    @property
+    def notes(self) -> list[str]:
+        return [f"These columns were not used: {listed(self.unused)}."] * bool(self.unused)
+
     def save(self, folder: str | Path) -> None:
         """Write `surrogate.safetensors` and `surrogate.html`."""
         text = "On held-out events. The last panel is the classifier's reliability curve."
+        figure = acceptance_figure(self.acceptance)
         sections = [
-            Section("Acceptance", text, self.checks[:1], acceptance_figure(self.acceptance)),
+            Section("Acceptance", text, self.checks[:1], figure, notes=self.notes),
             Section("Residuals", "", self.checks[1:], residual_figure(self.residuals)),
         ]
         with staged(folder, SURROGATE) as scratch:
@@ -89,7 +96,7 @@ def train_surrogate(
         columns: your own column names, mapped to those.
         steps: for each of the two networks.
     """
-    table = read_table(sample, [name + end for end in ("", "_true") for name in MOMENTA], columns)
+    table = _read(sample, columns or {})
     true = to_polar({name: torch.tensor(table.finite(f"{name}_true")).float() for name in MOMENTA})
     seen = to_polar({name: torch.tensor(table.numbers(name)).float() for name in MOMENTA})
     accepted, shifts = seen.isfinite().all(0).all(0), residuals(true, seen)
@@ -140,7 +147,20 @@ def train_surrogate(
         detector,
         _projections(true[..., held].flatten(0, 1), accepted[held], probability),
         {name: pd.DataFrame(values.numpy(), columns=_VARIABLES) for name, values in pairs.items()},
+        table.unused(_COLUMNS),
     )
+
+
+def _read(sample: Source, columns: Mapping[str, str]) -> Table:
+    for ours in set(columns.values()) - set(_COLUMNS):
+        raise InputError(f"columns: '{ours}' is none of our names. {suggestion(ours, _COLUMNS)}")
+    table = whole_table(sample, Request(_COLUMNS, mapping=columns, known_only=True), _MOST_ROWS)
+    for theirs in columns.keys() - table.mapped:
+        raise InputError(
+            f"{table.label}: 'columns' maps '{theirs}', which it does not have. "
+            + suggestion(theirs, table.names)
+        )
+    return table
 
 
 def _optimize(

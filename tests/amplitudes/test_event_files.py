@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from helpers import fit, in_memory, pulls, run_cli
 from torch.testing import assert_close
 
@@ -13,8 +12,7 @@ from sbi_vm import InputError, generate_lab
 from sbi_vm.amplitudes.events.columns import EventColumns
 from sbi_vm.amplitudes.events.event_data import open_events
 from sbi_vm.amplitudes.settings import load_analysis
-from sbi_vm.io.expressions import Expression
-from sbi_vm.io.lund import read_lund, write_lund
+from sbi_vm.io.lund import write_lund
 from sbi_vm.io.root import write_root
 from sbi_vm.io.tables import read_table
 from sbi_vm.pseudodata.angle_files import to_frame
@@ -29,7 +27,6 @@ PARTICLES = {
     "plus": (211, 0.14),
     "minus": (-211, 0.14),
 }
-PDG_IDS = {name: [pdg_id] for name, (pdg_id, _) in PARTICLES.items()}
 MOMENTA = [f"{particle}_p{axis}" for particle in PARTICLES for axis in "xyz"]
 
 
@@ -92,7 +89,8 @@ def test_every_format_and_pattern_gives_the_same_rows(settings, tmp_path):
     (tmp_path / "all.csv").write_text(f"Run group A\n\n{text}\n;;\n", "utf-8-sig")
     pattern = f"{tmp_path}/part*.root:tree"
     for source in (tmp_path / "all.lund", tmp_path / "all.csv", pattern, [pattern, pattern]):
-        found = read(changed(settings, data=source) | {"columns": {"pip.x": "plus_px"}})[0].data
+        columns = {"pip.x": "plus_px"} if "root" in str(source) else {}
+        found = read(changed(settings, data=source) | {"columns": columns})[0].data
         assert_close(found, expected, atol=2e-4, rtol=0)
     with pytest.raises(InputError, match="Did you mean 'tree'"):
         read(changed(settings, data=f"{tmp_path}/part1.root:tre"))
@@ -262,49 +260,3 @@ def test_beam_conditions_of_each_event(settings):
 def test_a_cut_cannot_run_code(settings, text):
     with pytest.raises(InputError, match="key 'cuts'"):
         load_analysis(settings | {"cuts": [text]})
-
-
-def test_formulas():
-    x = np.array([-2.0, 0.5, 3.0])
-    assert Expression("0 < x < 1 || x^2 > 2*pi")(lambda _: x).tolist() == [0, 1, 1]
-    assert Expression("-hypot(x, 4) + (x != 3)")(lambda _: x)[2] == -5
-    assert Expression("9**9**9**9")(lambda _: x) == np.inf
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_lund_files_of_any_layout_round_trip(seed, tmp_path):
-    random = np.random.default_rng(seed)
-    momenta, helicity = random.normal(size=(6, 4, 3)).round(5), random.choice([-0.85, 0, 0.85], 6)
-    lines, exclusive = ["# a title"], random.random(6) < 0.8
-    for event, polarization, whole in zip(momenta, helicity, exclusive, strict=True):
-        particles = [
-            (1, pdg_id, p) for (pdg_id, _), p in zip(PARTICLES.values(), event, strict=True)
-        ]
-        particles += [(21, 11, [0, 0, 11]), (1, 22, [1, 1, 1])][: random.integers(3)]
-        particles += [] if whole else [(1, 211, [1, 1, 1])]
-        header = [len(particles), 1, 1, 0, polarization, *random.random(random.integers(5, 41))]
-        rows = [
-            [index, 0, status, pdg_id, 0, 0, *p, 1, 1, 0, 0, 0]
-            for index, (status, pdg_id, p) in enumerate(
-                (particles[i] for i in random.permutation(len(particles))), 1
-            )
-        ]
-        lines += [random.choice([" ", "\t", "   "]).join(map(str, row)) for row in [header, *rows]]
-        lines += [""] * random.integers(2)
-    path = tmp_path / "events.lund"
-    path.write_bytes(
-        str(random.choice(["\n", "\r\n"])).join(lines).encode(random.choice(["utf-8", "utf-8-sig"]))
-    )
-    frame = pd.concat(read_lund(path, PDG_IDS), ignore_index=True)
-    assert frame["exclusive"].tolist() == exclusive.tolist()
-    assert frame["helicity"].tolist() == np.sign(helicity).tolist()
-    assert_close(
-        torch.tensor(frame[MOMENTA].to_numpy()[exclusive]),
-        torch.tensor(momenta[exclusive]).flatten(1),
-    )
-
-    lines = list(filter(None, lines))
-    del lines[random.integers(1, len(lines))]
-    path.write_text("\n".join(lines))
-    with pytest.raises(InputError, match=r"should be|ends within"):
-        list(read_lund(path, PDG_IDS))

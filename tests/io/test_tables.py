@@ -22,6 +22,8 @@ def read(tmp_path, content):
         'Results by Q2 and t\n\n"Q2", "t" \n"1.5", -0.25 \n# note\n2, -1\n',
         "t,note,Q2,\n-0.25,a,1.5,\n-1,b,2,\n",
         "t,note,Q2\n-0.25,run #3,1.5\n-1,b,2\n",
+        "Q2\tt\r\n1.5\t-0.25\r\n2\t-1\r\n".encode("utf-16"),
+        "\ufeffQ2,t\n1.5,-0.25\n2,-1\n".encode("utf-16-be"),
         "# r\xe9sultats\nQ2,t\n1.5,-0.25\n2,-1\n".encode("latin-1"),
     ],
 )
@@ -35,7 +37,8 @@ def test_files_as_people_save_them(tmp_path, content):
     ("content", "message"),
     [
         ("", "no header line"),
-        ("Q2,t\n1,2\n".encode("utf-16"), "UTF-8"),
+        (b"\x89HDF\r\n\x1a\n\0\0\0\0Q2,t\n", "binary file of unknown kind"),
+        ("Q^2,x\n1,2\n", "found: Q\\^2, x\\). Is it 'Q\\^2'"),
         ("Q2,t\n1,5,-0,25\n", "same number of fields"),
         ("Q2,t\n1,2\n1,2,3\n", "same number of fields"),
         ("Q2,t,t\n1,2,3\n", "more than one column"),

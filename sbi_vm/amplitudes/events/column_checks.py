@@ -1,12 +1,13 @@
 """Which columns a file must have, what their values must be, and the likeliest cause if not."""
 
-import math
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
-from sbi_vm.amplitudes.events.columns import ANGLES, KINEMATICS, TRUE, EventColumns
+from sbi_vm.amplitudes.column_names import ANGLES, KINEMATICS, TRUE
+from sbi_vm.amplitudes.events.columns import LARGEST_AZIMUTH, EventColumns
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError
 from sbi_vm.io.tables import Table
@@ -17,7 +18,9 @@ __all__ = [
     "NOT_FINITE",
     "check_conventions",
     "check_placeholders",
+    "check_states",
     "needed_columns",
+    "odd_polarization",
     "row_error",
     "rule_for",
 ]
@@ -26,10 +29,11 @@ NOT_FINITE = "It must be a finite number: correct such rows, or set missing_valu
 _ROUNDING = 1e-5
 _PLACEHOLDERS = (-999, -1000, -9999, -10_000, -99_999, -100_000)
 _ENOUGH_ROWS = 50
+_LEAST_POLARIZATION = 1e-3
 
 _Rule = tuple[Callable[[np.ndarray], np.ndarray], str]
 _AZIMUTH: _Rule = (
-    lambda x: abs(x) <= 2 * math.pi + 1e-2,
+    lambda x: abs(x) <= LARGEST_AZIMUTH,
     'Azimuths must be in radians, within ±2π. For degrees, set angle_unit = "degrees".',
 )
 _STATE: _Rule = (lambda x: (x == 0) | (abs(x) == 1), "It must be +1, −1, or 0 for unknown.")
@@ -49,9 +53,22 @@ _RULES: dict[str, _Rule] = {
 
 
 def needed_columns(
-    columns: EventColumns, analysis: Analysis, run: RunSettings, is_mc: bool
+    columns: EventColumns, analysis: Analysis, run: RunSettings, is_mc: bool, weighted: bool
 ) -> list[str]:
-    """Those that the fit reads, besides the weight. It is an error if a required one is missing."""
+    """Those that the fit reads, besides the weight. It is an error if a required one is missing.
+
+    Args:
+        weighted: whether a formula takes the weight from columns of the user's.
+    """
+    table = columns.table
+    if "cos_theta" not in table and not columns.has_momenta():
+        hadrons = [name for name in MESONS[analysis.meson].final_state if f"{name}_px" in table]
+        if hadrons or ("pid" in table.origins and table.lists):
+            raise InputError(
+                f"{table.label}: the events have no scattered {analysis.lepton}, and beams of real "
+                "photons are not fitted. Check 'lepton' and 'final_state', or map 'electron_px' "
+                "and the others under [columns]."
+            )
     reasons = dict.fromkeys(
         ANGLES, "Add it or the lab momenta, or map your own name to it under [columns]."
     )
@@ -64,8 +81,8 @@ def needed_columns(
             "A transverse target needs it in the data and the MC, or else lab momenta and "
             "'spin_azimuth_degrees'."
         )
-    if is_mc and analysis.absolute and not run.generated:
-        reasons["weight"] = "With a 'luminosity', the MC needs weights, or [run.generated]."
+    if is_mc and analysis.absolute and not (run.generated or weighted):
+        reasons["weight"] = "With a 'luminosity', the MC needs it, 'mc_weight' or [run.generated]."
     if not is_mc:
         helicities, spins = (set(states) for states in zip(*run.states or [(0, 0)], strict=True))
         polarized = run.beam_polarization or "beam_polarization" in columns.table
@@ -85,11 +102,11 @@ def needed_columns(
         names += [name + TRUE for name in names]
     else:
         names += ["helicity", "target_spin"][: 1 + (run.target != "unpolarized")] * bool(run.states)
-        names += [name for name in analysis.edges[0] if name != "minus_t"]
+        names += [name for name in analysis.bin_names if name != "minus_t"]
     return [name for name in dict.fromkeys(names) if columns.is_own(name) and name != "weight"]
 
 
-def rule_for(name: str, columns: EventColumns, run: RunSettings, is_mc: bool) -> _Rule:
+def rule_for(name: str, columns: EventColumns, run: RunSettings) -> _Rule:
     """A test of each value, and what to say of one that fails."""
     base = name.removesuffix(TRUE)
     if base == "epsilon" and name not in columns.table:
@@ -97,8 +114,6 @@ def rule_for(name: str, columns: EventColumns, run: RunSettings, is_mc: bool) ->
             f"Its Q2 and xB are out of reach for beam_energy = {run.beam_energy}. Check the beam "
             "energy, and that all units are GeV."
         )
-    if base == "weight" and is_mc:
-        return (lambda x: x >= 0), "An MC weight cannot be negative."
     return _RULES.get(base, (np.isfinite, NOT_FINITE))
 
 
@@ -108,7 +123,7 @@ def row_error(
     """An error that shows the file's own cell, or else the derived value."""
     twin = name.replace("minus_t", "t") if "minus_t" in name else f"minus_{name}"
     name = twin if name not in table and twin in table else name
-    if name not in table:
+    if name not in table or (name == "weight" and np.isfinite(table.numbers(name)[rows[0]])):
         table = Table(table.label, pd.DataFrame({name: values.round(5)}, table.frame.index))
     return table.error(name, rows, why)
 
@@ -129,6 +144,40 @@ def check_placeholders(columns: EventColumns, kept: np.ndarray, analysis: Analys
             )
 
 
+def odd_polarization(columns: EventColumns, used: np.ndarray) -> InputError | None:
+    """Zeros, denormals, signs and lone ones would enter the mean, and scale the asymmetries."""
+    values = columns("beam_polarization")
+    is_one = (values == 1) & np.any(used & (values < 1))
+    rows = np.flatnonzero(used & ((values < _LEAST_POLARIZATION) | is_one))
+    if not len(rows):
+        return None
+    return columns.table.error(
+        "beam_polarization",
+        rows,
+        "That looks like a placeholder, a value that was never set, or a sign. It must be the size "
+        "of the polarization, with any sign in 'helicity', which is 0 for an unpolarized event. "
+        "Correct the column, set the helicity of such rows to 0, or "
+        "list it in ignore_columns and set the run's beam_polarization.",
+    )
+
+
+def check_states(states: Counter[tuple[int, int]], run: RunSettings, label: str) -> None:
+    if run.states and (unlisted := set(states) - set(run.states)):
+        raise InputError(
+            f"{label} has events with (helicity, target_spin) = {min(unlisted)}, which "
+            "'state_luminosity' does not list. Add that state, or cut those events."
+        )
+    for index, name in enumerate(("helicity", "target_spin")):
+        one_sign = len({state[index] for state in states} - {0}) == 1
+        if one_sign and states.total() >= _ENOUGH_ROWS and not run.states:
+            remedy = 'helicity_coding = "0/1"' if index == 0 else "it to ±1"
+            raise InputError(
+                f"{label}: column '{name}' has only one sign, and 0 means unknown. To recode a "
+                f"0/1 column, set {remedy}. If the sign was never reversed, say so with "
+                "'state_luminosity'."
+            )
+
+
 def check_conventions(
     columns: EventColumns, kept: np.ndarray, analysis: Analysis, run: RunSettings
 ) -> None:
@@ -136,7 +185,7 @@ def check_conventions(
     sample = np.flatnonzero(kept)[:: 1 + int(kept.sum()) // 2000]
     if not len(sample):
         return
-    table = Table(columns.table.label, columns.table.frame.iloc[sample])
+    table = columns.table.take(sample)
     columns, energy = EventColumns(table, analysis, run), run.beam_energy
 
     def typical(values: np.ndarray) -> float:
@@ -151,7 +200,9 @@ def check_conventions(
         size = typical(np.linalg.norm([columns(n) for n in momentum_names("electron")], axis=0))
         if size > 3 * energy:
             raise refuse(f"the lepton's momentum is typically {size:.4g}, above the beam's", in_mev)
-        if abs(missing := typical(columns("missing_energy"))) > max(0.15, 0.015 * energy):
+        # At a collider the missing energy is that in the proton's rest frame.
+        at_rest = typical(columns("beam_energy")) if "target_px" in table else energy
+        if abs(missing := typical(columns("missing_energy"))) > max(0.15, 0.015 * at_rest):
             raise refuse(
                 f"the missing energy is typically {missing:.3g} GeV",
                 f"{check_beam} If both are right, check meson = '{analysis.meson}'.",

@@ -4,32 +4,20 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from sbi_vm.amplitudes.column_names import ANGLES, AZIMUTHS, DIMENSIONS, KINEMATICS, TRUE
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError
 from sbi_vm.io.tables import Table
 from sbi_vm.simulators.vector_meson import kinematics
 from sbi_vm.simulators.vector_meson.four_vectors import momentum_names, to_angles
 
-__all__ = ["ANGLES", "KINEMATICS", "KNOWN_COLUMNS", "TRUE", "EventColumns"]
+__all__ = ["LARGEST_AZIMUTH", "EventColumns"]
 
-TRUE = "_true"
-ANGLES = ("cos_theta", "phi_decay", "phi_prod")
-KINEMATICS = ("Q2", "xB", "t")
-_AZIMUTHS = ("phi_decay", "phi_prod", "phi_spin")
-_HADRONS = ("proton", "plus", "minus", "zero")
-_MOMENTA = [name for p in ("beam", "electron", *_HADRONS) for name in momentum_names(p)]
-# The power of energy in each column's unit.
-_DIMENSIONS = dict.fromkeys((*_MOMENTA, "W", "nu", "mass", "beam_energy"), 1)
-_DIMENSIONS |= dict.fromkeys(("Q2", "t", "minus_t", "t_prime", "pT2"), 2)
-_MEASURED = (*ANGLES, "phi_spin", "xB", "y", "epsilon", *_DIMENSIONS)
-KNOWN_COLUMNS = (
-    *_MEASURED,
-    *(name + TRUE for name in _MEASURED),
-    *("helicity", "target_spin", "beam_polarization", "weight", "radiative_weight", "exclusive"),
-)
+LARGEST_AZIMUTH = 2 * math.pi + 0.01
 # What each derived column is made from.
 _INPUTS: dict[str, tuple[str, ...]] = dict.fromkeys(("epsilon", "W", "nu", "y"), ("Q2", "xB"))
 _INPUTS |= dict.fromkeys(("t_prime", "pT2"), KINEMATICS)
@@ -47,6 +35,9 @@ class EventColumns:
         self._angles: dict[str, dict[str, Tensor]] = {}
         self.used: dict[str, np.ndarray] = {}
 
+    def __len__(self) -> int:
+        return len(self.table)
+
     def has_momenta(self, suffix: str = "") -> bool:
         return "electron_px" + suffix in self.table
 
@@ -60,12 +51,15 @@ class EventColumns:
         ):
             return True
         if base in _INPUTS:
-            present = [self.is_own(source + suffix) for source in _INPUTS[base]]
+            sources = (*_INPUTS[base], *["beam_energy"] * (base in ("epsilon", "y")))
+            present = [self.is_own(source + suffix) for source in sources]
             return any(present) and all(self.is_own(source) for source in _INPUTS[base])
         if base == "phi_spin" and self._run.spin_azimuth_degrees is None:
             return False
         if base == "beam_energy":
-            return "beam_px" + suffix in self.table
+            return "beam_px" + suffix in self.table or (
+                "target_px" in self.table and self.has_momenta(suffix)
+            )
         return base in (*_FROM_MOMENTA, "phi_spin") and self.has_momenta(suffix)
 
     def require(self, name: str, remedy: str) -> None:
@@ -87,6 +81,8 @@ class EventColumns:
             return np.copysign(t, -1 if base == "t" else 1)
         if name in self.table:
             return self._read(name)
+        if base == "beam_energy" and not self.has_momenta(suffix):
+            return np.linalg.norm([self(n + suffix) for n in momentum_names("beam")], axis=0)
         if base in _INPUTS and not (base == "pT2" and self.has_momenta(suffix)):
             return self.derive(name).numpy()
         return self._from_momenta(suffix)[base].numpy()
@@ -98,14 +94,28 @@ class EventColumns:
             self.used[name] = column.to_numpy() if single else self.table.numbers(name)
         return self.used[name]
 
+    def exact(self, name: str) -> np.ndarray:
+        """The same values, but the user's own integers stay integers, with all of their bits."""
+        values = self(name)
+        if name in self.table and values is self.used.get(name):
+            own = self.table.frame[name]
+            return (
+                own.to_numpy() if pd.api.types.is_integer_dtype(own) and not own.hasnans else values
+            )
+        return values
+
     def _read(self, name: str) -> np.ndarray:
         base, analysis, values = _split(name)[0], self._analysis, self.raw(name)
-        if base in _DIMENSIONS and analysis.momentum_unit == "MeV":
-            values = values / 1000 ** _DIMENSIONS[base]
-        if base in _AZIMUTHS and analysis.angle_unit == "degrees":
+        if base in DIMENSIONS and analysis.momentum_unit == "MeV":
+            values = values / 1000 ** DIMENSIONS[base]
+        if base in AZIMUTHS and analysis.angle_unit == "degrees":
             values = np.radians(values)
-        if base in _AZIMUTHS[1:] and analysis.phi_convention == "trento":
+        if base in AZIMUTHS[1:] and analysis.phi_convention == "trento":
             values = -values
+        if base in AZIMUTHS and (beyond := abs(values) > math.pi).any():
+            # What no range of 2π holds stays as it is, to be refused.
+            beyond &= abs(values) <= LARGEST_AZIMUTH
+            values = np.where(beyond, values - np.copysign(2 * math.pi, values), values)
         if base == "helicity" and analysis.helicity_coding == "0/1":
             values = 2 * values - 1
         return values
@@ -114,7 +124,7 @@ class EventColumns:
         return torch.tensor(self(name), dtype=torch.float64)
 
     def beam_energy(self, suffix: str) -> float | Tensor:
-        given = self.is_own("beam_energy")
+        given = self.is_own("beam_energy" + suffix) or self.is_own("beam_energy")
         return self._tensor("beam_energy" + suffix) if given else self._run.beam_energy
 
     def derive(self, name: str) -> Tensor:
@@ -144,10 +154,14 @@ class EventColumns:
             return (frame.t_min - t).nan_to_num().clamp(min=0)
         return (frame.meson_momentum**2 * (1 - frame.cos_angle(t) ** 2)).nan_to_num().clamp(min=0)
 
+    def _is_given(self, name: str, suffix: str) -> bool:
+        return name + suffix in self.table or name in self.table
+
     def _from_momenta(self, suffix: str) -> dict[str, Tensor]:
         if suffix not in self._angles:
             hadrons = list(self._meson.final_state)
-            present = [p for p in ("beam", "electron", *hadrons) if f"{p}_px" in self.table]
+            particles = ("beam", "target", "electron", *hadrons)
+            present = [p for p in particles if self._is_given(f"{p}_px", suffix)]
             if len(absent := [name for name in hadrons if name not in present]) > 1:
                 raise InputError(
                     f"{self.table.label}: the momenta of '{absent[0]}' and '{absent[1]}' are "
@@ -155,7 +169,7 @@ class EventColumns:
                     f", or add '{absent[1]}_px' and the others under [columns]."
                 )
             momenta = {n: self._tensor(n + suffix) for p in present for n in momentum_names(p)}
-            given = "beam_energy" in self.table
+            given = self._is_given("beam_energy", suffix)
             degrees = self._run.spin_azimuth_degrees
             self._angles[suffix] = to_angles(
                 momenta,

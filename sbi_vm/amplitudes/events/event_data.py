@@ -4,20 +4,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from importlib.metadata import version
 from tempfile import TemporaryFile
 
 import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sbi_vm.amplitudes.events.columns import ANGLES, KINEMATICS, TRUE
+from sbi_vm.amplitudes.column_names import ANGLES, AZIMUTHS, KINEMATICS, TRUE
+from sbi_vm.amplitudes.events.binning import Binning
+from sbi_vm.amplitudes.events.coverage import find_gap
 from sbi_vm.amplitudes.events.event_file import EventFile
+from sbi_vm.amplitudes.events.repeats import check_repeats
+from sbi_vm.amplitudes.events.requests import check_mapping
 from sbi_vm.amplitudes.events.rows import BinRows, RunRows, ScaleError
 from sbi_vm.amplitudes.events.stored import StoredBin, subsample
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
-from sbi_vm.errors import InputError, TooFewEventsError
+from sbi_vm.errors import InputError, TooFewEventsError, listed
 from sbi_vm.io.store import Spill
 from sbi_vm.parallel import in_threads
+from sbi_vm.simulators.vector_meson.kinematics import MESONS
 from sbi_vm.simulators.vector_meson.response import equal_shares
 from sbi_vm.simulators.vector_meson.runs import Run, tier_of
 
@@ -33,10 +39,13 @@ _MOST_ROWS_FOR_A_WORKER = 2_500_000
 @contextmanager
 def open_events(analysis: Analysis, progress: bool = False) -> Iterator["EventData"]:
     bar = tqdm(desc="Reading", unit=" rows", unit_scale=True, disable=not progress, delay=1)
+    check_mapping(analysis)
     with TemporaryFile(buffering=0) as file:
-        spill, runs = Spill(file), list(enumerate(analysis.run, 1))
+        spill, binning, runs = Spill(file), Binning(analysis), list(enumerate(analysis.run, 1))
         tasks = [
-            (run, number, is_mc, spill, bar) for is_mc in (False, True) for number, run in runs
+            (run, number, is_mc, binning, spill, bar)
+            for is_mc in (False, True)
+            for number, run in runs
         ]
         with bar:
             files = list(in_threads(lambda task: EventFile(analysis, *task), tasks))
@@ -61,12 +70,13 @@ class EventData:
             ", ".join(f"{low:g} ≤ {name} < {high:g}" for name, (low, high) in edges.items())
             for edges in self._edges
         ]
-        for one, other in zip(data, mc, strict=True):
-            if "beam_energy" in one.names and "beam_energy" not in other.names:
-                raise InputError(
-                    f"{one.label} has a beam energy for each event, but {other.label} has not. "
-                    "Give it in both, or make a run for each energy."
-                )
+        for number, (one, other) in enumerate(zip(data, mc, strict=True), 1):
+            _check_run(number, one, other, len(data))
+        _check_phi_convention(analysis, [*data, *mc])
+        # Runs may share their MC, but not their data.
+        samples = [[file.fingerprints for file in data], *([file.fingerprints] for file in mc)]
+        self._repeats = [note for sample in samples for note in check_repeats(sample)]
+        self._covered: set[tuple[int, int]] = set()
 
     @property
     def feed_in(self) -> float:
@@ -93,8 +103,8 @@ class EventData:
                 runs.append(run)
             elif len(data[index]["weight"]):
                 raise TooFewEventsError(
-                    f"{self.mc[index].label} has no rows in it, but {self.data[index].label} has. "
-                    "Generate MC that covers the bin."
+                    f"{self.mc[index].label} has no rows in it, or no positive sum of weights, but "
+                    f"{self.data[index].label} has events. Generate MC that covers the bin."
                 )
         if (rows := sum(len(run.mc["weight"]) for run in runs)) < _MIN_MC_ROWS:
             raise TooFewEventsError(
@@ -128,7 +138,10 @@ class EventData:
             stored = stored.without("beam_polarization")
         elif "beam_polarization" not in stored.names:
             # The MC cannot follow each event's value, but the bin's mean gives the same moments.
-            mean = data.pop("beam_polarization").mean().nan_to_num()
+            weight = data["weight"].double() * (data["helicity"] != 0 if "helicity" in data else 1)
+            mean = (data.pop("beam_polarization").double() @ weight / weight.sum()).nan_to_num(
+                0, 0, 0
+            )
             run = replace(run, beam_polarization=float(mean))
         unknown = [
             sum(count for state, count in states.items() if not state[axis])
@@ -141,24 +154,50 @@ class EventData:
         mc = stored.whole() if share == 1 else subsample(stored, share, stored.number)
         if not mc["weight"].sum() > 0:
             return None
+        self._require_coverage(index, stored.number, data, mc)
         parts = () if share == 1 else stored if self.streams else list(stored)
         luminosity = settings.luminosity or 1 / float(mc["weight"].sum())
         shares = settings.states or equal_shares(run, *unknown)
         errors = _errors(index + 1, settings)
         return RunRows(index + 1, run, data, mc, luminosity, shares, errors, parts, share)
 
+    def _require_coverage(
+        self, index: int, number: int, data: dict[str, Tensor], mc: dict[str, Tensor]
+    ) -> None:
+        if (index, number) in self._covered:
+            return
+        if gap := find_gap(data, mc, MESONS[self.analysis.meson]):
+            raise InputError(
+                f"{self.mc[index].label} has no events with {gap}, where {gap.share:.1%} of those "
+                f"of {self.data[index].label} lie. Put the MC's limits in 'cuts', which apply to "
+                "both, or generate MC that covers the data."
+            )
+        self._covered.add((index, number))
+
     def notes(self) -> list[str]:
         """What was dropped, and what was assumed."""
-        notes = []
+        notes = list(self._repeats)
         for data, mc in zip(self.data, self.mc, strict=True):
             for file in (data, mc):
-                counts = [f"{n} {why}" for why, n in file.dropped.items() if n or "cut" in why]
-                if counts:
-                    notes.append(f"{file.label}: of {file.rows} rows, {'; '.join(counts)}.")
+                if file.losses:
+                    notes.append(f"{file.label}: {file.losses}.")
+                if file.unused:
+                    notes.append(
+                        f"{file.label}: these columns were not used: {listed(file.unused)}."
+                    )
+            if data.background:
+                notes.append(
+                    f"{data.label}: {data.background:.6g} background events are subtracted."
+                )
             if not any(name + TRUE in mc.names for name in ANGLES):
                 notes.append(f"{mc.label} has no '…_true' angles, so resolution is ignored.")
             if data.has_helicity and "helicity" not in data.names:
                 notes.append(f"{data.label}: helicities are unused, as beam_polarization is 0.")
+        if any(run.generated for run in self.analysis.run) and not self.analysis.branching_ratio:
+            ratio = MESONS[self.analysis.meson].branching_ratio
+            notes.append(
+                f"The branching ratio is {ratio:.6g}, by the PDG's tables {version('pdg')}."
+            )
         if not any("helicity" in data.names for data in self.data):
             notes.append(
                 "With an unpolarized beam, amplitudes that differ by complex conjugation can fit "
@@ -169,6 +208,33 @@ class EventData:
                 "With one beam energy, R rests on the angles and the amplitude model alone."
             )
         return notes
+
+
+def _check_run(number: int, data: EventFile, mc: EventFile, runs: int) -> None:
+    # A run of low energy may reach none of the bins, but then its MC does not either.
+    unreached = runs > 1 and data.dropped["lie in no bin"] and not mc.largest_bin
+    if not data.largest_bin and not unreached:
+        raise InputError(
+            f"{data.label}: run {number} has no events: {data.losses or 'there are no rows'}. "
+            "Check the file, the cuts and the bins' edges, which are in GeV, or remove the run."
+        )
+    if "beam_energy" in data.names and mc.names and "beam_energy" not in mc.names:
+        raise InputError(
+            f"{data.label} has a beam energy for each event, but {mc.label} has not. Give it in "
+            "both, or make a run for each energy."
+        )
+    if "beam_polarization" in data.names and (odd := data.odd_polarization or mc.odd_polarization):
+        raise odd
+
+
+def _check_phi_convention(analysis: Analysis, files: list[EventFile]) -> None:
+    signed = {name + suffix for name in AZIMUTHS[1:] for suffix in ("", TRUE)}
+    if analysis.phi_convention == "trento" and not any(file.used & signed for file in files):
+        raise InputError(
+            f"{files[0].label}: 'phi_convention' is for files that hold the angle Φ, but here it "
+            "is computed from momenta, with the right sign. Remove that setting. If the check of "
+            "Φ's sign fails, see that each particle's px, py and pz are mapped rightly."
+        )
 
 
 def _errors(number: int, run: RunSettings) -> tuple[ScaleError, ...]:

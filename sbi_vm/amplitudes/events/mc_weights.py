@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from sbi_vm.amplitudes.events.columns import TRUE, EventColumns
+from sbi_vm.amplitudes.column_names import TRUE
+from sbi_vm.amplitudes.events.columns import EventColumns
 from sbi_vm.amplitudes.settings import Analysis, GeneratedSettings, RunSettings
 from sbi_vm.errors import InputError
 from sbi_vm.io.expressions import Expression
@@ -57,7 +58,8 @@ class GeneratedSample:
         if "weight" in columns.table:
             raise InputError(
                 f"{columns.table.label} has a 'weight' column, but [run.generated] sets the "
-                "weights too. Remove one; a further factor belongs in 'radiative_weight'."
+                "weights too. List it in ignore_columns, or map it to 'radiative_weight' if it is "
+                "a further factor."
             )
         for name, (low, high) in self._ranges.items():
             columns.require(name, "The table [run.generated] needs it.")
@@ -71,5 +73,10 @@ class GeneratedSample:
         flux = photon_flux(Q2, xB, columns.beam_energy(TRUE)).numpy()
         branching = self._analysis.branching_ratio or self._meson.branching_ratio
         density = self._density(lambda name: columns(name + TRUE))
+        if np.any(kept & (density < 0)):
+            raise InputError(
+                f"{columns.table.label}: the density '{self._density.text}' of [run.generated] is "
+                "negative in some rows. Correct it."
+            )
         with np.errstate(all="ignore"):
             return flux * branching * self._integral / (self._generated.events * density)

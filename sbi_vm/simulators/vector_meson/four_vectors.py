@@ -1,7 +1,8 @@
 """Between lab momenta and the kinematics and angles, on a proton at rest.
 
 Vectors run along the first axis, with the energy first. The beam is along +z unless its momentum
-is given. Columns are named `electron_px`, `proton_py`, `plus_pz` and so on.
+is given, and a collider's `target` is brought to rest first. Columns are named `electron_px`,
+`proton_py`, `plus_pz` and so on.
 """
 
 import torch
@@ -71,15 +72,23 @@ def to_angles(
     def momentum(particle: str) -> Tensor:
         return torch.stack([columns[name].double() for name in momentum_names(particle)])
 
-    scattered = _on_shell(momentum("electron"), lepton_mass)
+    def at_rest_on_target(lab: Tensor, mass: float) -> Tensor:
+        if "target_px" not in columns:
+            return _on_shell(lab, mass)
+        return _boost(_on_shell(lab, mass), _on_shell(momentum("target"), PROTON_MASS))
+
+    scattered = at_rest_on_target(momentum("electron"), lepton_mass)
     zeros = torch.zeros_like(scattered[0])
     along_z = torch.stack([zeros, zeros, ((zeros + beam_energy) ** 2 - lepton_mass**2).sqrt()])
-    beam = _on_shell(momentum("beam") if "beam_px" in columns else along_z, lepton_mass)
+    if "target_px" in columns:
+        along_z = along_z * (1 - 2 * (columns["target_pz"] > 0))
+    beam = at_rest_on_target(momentum("beam") if "beam_px" in columns else along_z, lepton_mass)
     photon = beam - scattered
     total = torch.cat([photon[:1] + PROTON_MASS, photon[1:]])
-    seen = {name: momentum(name) for name in meson.masses if f"{name}_px" in columns}
-    missing = total[1:] - sum(seen.values())
-    hadrons = {name: _on_shell(seen.get(name, missing), m) for name, m in meson.masses.items()}
+    masses = meson.masses
+    seen = {n: at_rest_on_target(momentum(n), masses[n]) for n in masses if f"{n}_px" in columns}
+    missing = total[1:] - sum(p[1:] for p in seen.values())
+    hadrons = {n: seen[n] if n in seen else _on_shell(missing, masses[n]) for n in masses}
     recoil = hadrons.pop("proton")
     vector_meson = torch.stack(list(hadrons.values())).sum(0)
 
@@ -106,7 +115,7 @@ def to_angles(
         "phi_decay": torch.atan2(_dot(analyser, y), _dot(analyser, _cross(y, z))),
         "phi_prod": _azimuth(z, axis, lepton_normal),
     }
-    if "beam_px" in columns:
+    if "beam_px" in columns or "target_px" in columns:
         found["beam_energy"] = beam[0]
     if spin_azimuth is not None:
         spin = torch.stack([(zeros + spin_azimuth).cos(), (zeros + spin_azimuth).sin(), zeros])

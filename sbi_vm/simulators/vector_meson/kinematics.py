@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,17 @@ def mass_of(pdg_id: int) -> float:
     return mass_in_mev / 1000
 
 
+@cache
+def _pdg_value(identifier: str) -> float:
+    import pdg  # its database is slow to open, and few calls need it
+
+    tables = pdg.connect()
+    try:
+        return float(tables.get(identifier).value)
+    finally:
+        tables.engine.dispose()
+
+
 PROTON_MASS = mass_of(2212)
 LEPTONS = {"electron": 11, "muon": 13}
 
@@ -44,12 +55,20 @@ class Meson:
     """A channel γ* p → V B. The angular distribution has the same form in all of them.
 
     Attributes:
+        decay: the PDG's identifier of the decay, where it has measured its share. The ρ and the K*
+            decay to two mesons alone.
+        isospin_share: of that decay, for these charges.
         final_state: PDG numbers of the recoil (`proton`) and the daughters, by column prefix.
     """
 
     pdg_id: int
-    branching_ratio: float
     final_state: dict[str, int]
+    decay: str | None = None
+    isospin_share: float = 1.0
+
+    @property
+    def branching_ratio(self) -> float:
+        return self.isospin_share * (_pdg_value(self.decay) if self.decay else 1)
 
     @property
     def mass(self) -> float:
@@ -65,10 +84,10 @@ class Meson:
 
 
 MESONS = {
-    "phi": Meson(333, 0.491, {"proton": 2212, "plus": 321, "minus": -321}),
-    "rho0": Meson(113, 1.0, {"proton": 2212, "plus": 211, "minus": -211}),
-    "omega": Meson(223, 0.892, {"proton": 2212, "plus": 211, "minus": -211, "zero": 111}),
-    "kstar": Meson(313, 2 / 3, {"proton": 3222, "plus": 321, "minus": -211}),  # K*⁰ Σ⁺
+    "phi": Meson(333, {"proton": 2212, "plus": 321, "minus": -321}, "M004.1"),
+    "rho0": Meson(113, {"proton": 2212, "plus": 211, "minus": -211}),
+    "omega": Meson(223, {"proton": 2212, "plus": 211, "minus": -211, "zero": 111}, "M001.1"),
+    "kstar": Meson(313, {"proton": 3222, "plus": 321, "minus": -211}, None, 2 / 3),  # K*⁰ Σ⁺
 }
 
 
