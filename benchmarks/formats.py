@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import uproot
 
 from sbi_vm import InputError
 from sbi_vm.amplitudes.column_names import KNOWN_COLUMNS, mapping_of
@@ -72,8 +73,8 @@ def sidis(path: Path) -> Verdict:
 
 
 def long_header(path: Path) -> Verdict:
-    found, header = stored(path, 10.6), table(path, named=["header_11", "header_16"])
-    pairs = (("Q2", header.numbers("header_11")), ("phi_prod", -header.numbers("header_16")))
+    found, header = stored(path, 10.6), table(path, named=["header_11", "header_17"])
+    pairs = (("Q2", header.numbers("header_11")), ("phi_prod", -header.numbers("header_17")))
     worst = max(abs(np.sin((found[name].numpy() - theirs) / 2)).max() * 2 for name, theirs in pairs)
     return worst < 1e-3, f"Q² and minus the Trento Φ agree with the header within {worst:.0e}"
 
@@ -113,20 +114,21 @@ def laddu(path: Path) -> Verdict:
 
 def gluex(path: Path) -> Verdict:
     columns = {"ThrownBeam__P4": "beam", "Thrown__P4": "particles", "Thrown__PID": "pid"}
-    particles = {"zero": [22], "proton": [2212], "plus": [211], "minus": [-211]}
-    found = table(path, columns, particles=particles)
-    whole = found.take(np.flatnonzero(found.numbers("exclusive")))
-    off = imbalance(whole, ["beam", *particles])
-    text = f"{len(found)} events, {len(whole)} exclusive, thrown momenta balance within {off:.0e}"
-    return len(found) == 1663 and off < 0.01, text
+    energy = "Thrown__P4[proton_index].fE"
+    found = table(path, columns, particles={"proton": [2212]}, named=[energy])
+    momentum = found.frame[momentum_names("proton")].to_numpy()
+    mass = np.sqrt(found.numbers(energy) ** 2 - (momentum**2).sum(1))
+    right = len(found) == 1663 and "beam_pz" in found and abs(mass - mass_of(2212)).max() < 1e-4
+    return right, f"{len(found)} events, thrown proton masses {mass.min():.4f} to {mass.max():.4f}"
 
 
 def hzz(path: Path) -> Verdict:
-    found = table(path, {"muonp4[0]": "plus", "MC_lepton": "electron"})
-    first = found.numbers("plus_px")[0]
-    return len(found) == 2421 and abs(
-        first + 52.8995
-    ) < 1e-3, f"{len(found)} events, px = {first:.4f}"
+    found = table(path, {"muonp4[0]": "plus"})
+    with uproot.open(path) as file:
+        muons = file["events/muonp4"].array().to_list()
+    first = [event[0]["fP"]["fX"] if event else np.nan for event in muons]
+    right = np.array_equal(found.numbers("plus_px"), first, equal_nan=True)
+    return right, f"{len(found)} events, whose first muons are uproot's"
 
 
 def pyamptools(path: Path) -> Verdict:

@@ -83,9 +83,8 @@ def lists_against_flat(folder: Path) -> None:
             for start in range(BASKET, len(flat), BASKET):
                 tree.extend({n: values[start : start + BASKET] for n, values in branches.items()})
         alone, whole = seconds(only_momenta, path), seconds(every_bin, settings(path, path)) / 2
-        print(
-            f"{name}: momenta {len(flat) / alone:,.0f} events/s, checked and binned {len(flat) / whole:,.0f}"
-        )
+        rates = len(flat) / alone, len(flat) / whole
+        print("{}: momenta {:,.0f} events/s, checked and binned {:,.0f}".format(name, *rates))
 
 
 def many_bins(folder: Path) -> None:
@@ -107,9 +106,8 @@ def many_bins(folder: Path) -> None:
         times = [
             seconds(every_bin, settings(*files, **way)) for way in ({"bins": grid}, {"bin": listed})
         ]
-        print(
-            f"{bins} bins: {1000 * times[0] / bins:.2f} ms each as [bins], {1000 * times[1] / bins:.2f} as [[bin]]"
-        )
+        each = (1000 * value / bins for value in times)
+        print("{} bins: {:.2f} ms each as [bins], {:.2f} as [[bin]]".format(bins, *each))
 
 
 if __name__ == "__main__":

@@ -304,8 +304,8 @@ def load_analysis(
     if not isinstance(source, Mapping):
         label, folder = str(source), Path(source).parent
         try:
-            content = Path(source).read_bytes()
-            source = tomllib.loads(content.decode(json.detect_encoding(content)))
+            encoding = json.detect_encoding(Path(source).read_bytes())
+            source = tomllib.loads(Path(source).read_text(encoding))
         except OSError as error:
             raise InputError(f"{label}: {error.strerror}. Check the path.") from error
         except (ValueError, RecursionError) as error:

@@ -76,8 +76,9 @@ def kind_of(file: Path) -> str:
         )
     if kind == "text" and is_binary:
         raise InputError(
-            f"{file} is a binary file of unknown kind. Give ROOT, Parquet, HIPO, HepMC, LUND or "
-            "CSV; the name of compressed text must end in .gz, .bz2, .xz, .zst or .zip."
+            f"{file} holds NUL bytes, so it is a binary file of unknown kind. Give ROOT, Parquet, "
+            "HIPO, HepMC, LUND or CSV. The name of compressed text must end in .gz, .bz2, .xz, "
+            ".zst or .zip."
         )
     return kind
 

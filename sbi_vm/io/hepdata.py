@@ -113,11 +113,15 @@ def _coordinate(value: str, low: str, high: str) -> str:
 
 
 def _named(entry: dict[str, Any]) -> str:
+    if not isinstance(entry, dict):
+        raise ValueError(f"'{_text(entry)}' is not a header or qualifier, such as 'name: Q2'")
     return _text(entry["name"]) + (f" [{_text(entry['units'])}]" if entry.get("units") else "")
 
 
 def _from_yaml(text: str) -> Iterator[Point]:
     table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    if not isinstance(table, dict):
+        raise ValueError("it has no 'independent_variables' and 'dependent_variables'")
     independent = {
         _named(variable["header"]): [
             _coordinate(*(_text(cell.get(key)) for key in ("value", "low", "high")))
@@ -193,21 +197,20 @@ def _row(header: list[str], qualifiers: list[list[str]], cells: list[str]) -> It
     if any(cells[len(header) :]):
         raise ValueError(f"the row '{', '.join(cells)}' has more cells than its header")
     cells = cells + [""] * (len(header) - len(cells))
-    named = dict(zip(header, cells, strict=False))
+    named = {name.lower(): cell for name, cell in zip(header, cells, strict=False)}
     errors: dict[int, list[tuple[str, list[str]]]] = {}
     for column, name in enumerate(header):
-        if name.endswith(" +") and errors:
+        if name.endswith(" +"):
+            if not errors or header[column + 1 : column + 2] != [f"{name[:-2]} -"]:
+                raise ValueError(f"'{name}' must come after a value, and before '{name[:-2]} -'")
             errors[max(errors)].append((name[:-2], cells[column : column + 2]))
-        elif name and not name.endswith((" -", " LOW", " HIGH")):
+        elif name and not name.lower().endswith((" -", " low", " high")):
             errors[column] = []
     dependent = [column for column in errors if errors[column]] or list(errors)[-1:]
-    row = {
-        header[c]: _coordinate(
-            cells[c], *(named.get(f"{header[c]} {e}", "") for e in ("LOW", "HIGH"))
-        )
-        for c in errors
-        if c not in dependent
-    }
+    row = {}
+    for column in (column for column in errors if column not in dependent):
+        edges = (named.get(f"{header[column].lower()} {edge}", "") for edge in ("low", "high"))
+        row[header[column]] = _coordinate(cells[column], *edges)
     for column in dependent:
         own: dict[str, str] = {}
         for name, *values in filter(lambda line: any(line[1:]), qualifiers):

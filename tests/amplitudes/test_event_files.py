@@ -89,7 +89,7 @@ def test_every_format_and_pattern_gives_the_same_rows(settings, tmp_path):
     (tmp_path / "all.csv").write_text(f"Run group A\n\n{text}\n;;\n", "utf-8-sig")
     pattern = f"{tmp_path}/part*.root:tree"
     for source in (tmp_path / "all.lund", tmp_path / "all.csv", pattern, [pattern, pattern]):
-        columns = {"pip.x": "plus_px"} if "root" in str(source) else {}
+        columns = {"pip.x": "plus_px"} if ".root" in str(source) else {}
         found = read(changed(settings, data=source) | {"columns": columns})[0].data
         assert_close(found, expected, atol=2e-4, rtol=0)
     with pytest.raises(InputError, match="Did you mean 'tree'"):

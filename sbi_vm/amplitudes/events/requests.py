@@ -24,6 +24,8 @@ from sbi_vm.simulators.vector_meson.kinematics import LEPTONS, MESONS
 __all__ = ["check_mapping", "check_near_misses", "event_request"]
 
 _GENERATED = ("true", "truth", "gen", "generated", "mc", "thrown")
+# Nothing derives these, and nothing asks for them.
+_NEVER_MISSED = ("weight", "radiative_weight", "beam_polarization")
 _SHORT_FORMS = {"weight": ("wgt", "wt", "sw"), "beam_polarization": ("beampol", "polbeam")}
 
 
@@ -50,7 +52,6 @@ class _Header(NamedTuple):
     role: str
     label: str
     names: Collection[str]
-    lists: Collection[str]
     mapped: set[str]
     ours: set[str]
 
@@ -59,23 +60,28 @@ def _headers(analysis: Analysis) -> Iterator[_Header]:
     request = event_request(analysis, analysis.run[0], is_mc=True)
     for role, whose, source in analysis.tables:
         for table in expand(source):
-            with selected(table, request, f"the {role} of {whose}") as (label, layout, found):
-                yield _Header(
-                    role, label, found.names, layout.lists, set(found.mapped), set(found.recipes)
-                )
+            with selected(table, request, f"the {role} of {whose}") as (label, _, found):
+                yield _Header(role, label, found.names, set(found.mapped), set(found.recipes))
 
 
 def check_mapping(analysis: Analysis) -> None:
-    """An entry of [columns] must be in some file, and leave no file of that role without ours."""
+    """An entry of [columns] must be in some file, and a weight in all files of that role."""
     headers = list(_headers(analysis)) if analysis.columns else []
     for theirs, ours in entries(analysis.columns).items():
         mapping = mapping_of({theirs: ours})
         roles = {header.role for header in headers if mapping.keys() <= header.mapped}
         lacking = [header for header in headers if not set(mapping.values()) <= header.ours]
-        lacking = [h for h in lacking if h.role in roles] if roles else lacking or headers
+        if roles:
+            lacking = [h for h in lacking if h.role in roles and ours in _NEVER_MISSED]
+        else:
+            lacking = lacking or headers
         if lacking:
             names = dict.fromkeys(name for header in lacking for name in header.names)
-            scope = "this file lacks it, unlike others" if roles else "no file has that column"
+            scope = (
+                "this file lacks it, unlike others; add it here too"
+                if roles
+                else "no file has that column"
+            )
             raise InputError(
                 f"{lacking[0].label}: [columns] maps '{theirs}' to '{ours}', but {scope}. "
                 + suggestion(theirs, names)
