@@ -13,7 +13,7 @@ from sbi_vm.io.delimited import delimited_layout
 from sbi_vm.io.layout import Layout, Part
 from sbi_vm.io.lund import is_lund, lund_layout
 from sbi_vm.io.parquet import frame_layout, parquet_layout
-from sbi_vm.io.sources import Friends, paths_of, split_tree
+from sbi_vm.io.sources import Friends, folder_parts, paths_of, split_tree
 from sbi_vm.io.text import first_bytes, first_lines, open_text
 
 __all__ = ["Source", "kind_of", "open_layout", "plain_failure"]
@@ -44,6 +44,10 @@ def plain_failure(label: object, kind: str = "text") -> Iterator[None]:
             f"{label}: this format needs {error.name}. Run: pip install "
             f"'sbi-vm[{_EXTRAS[error.name]}]'."
         ) from error
+    except NotImplementedError as error:
+        raise InputError(
+            f"{label}: cannot be read: {error}. Write what the fit needs as numbers or plain lists."
+        ) from error
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
         if kind == "text" and isinstance(error, ValueError):
@@ -60,6 +64,11 @@ def plain_failure(label: object, kind: str = "text") -> Iterator[None]:
 def kind_of(file: Path) -> str:
     """ROOT, Parquet, HIPO or text."""
     if file.is_dir():
+        for part in (part for part in folder_parts(file) if kind_of(part) != "Parquet"):
+            raise InputError(
+                f"{file} is a folder, so it is read as Parquet parts, but {part} is not one. Give "
+                f"a pattern, such as '{file.name}/*.parquet'."
+            )
         return "Parquet"
     with plain_failure(file, "a compressed file"):
         head = first_bytes(file)

@@ -29,7 +29,7 @@ def leaf(array: Any, path: Sequence[str]) -> np.ndarray | Lists:
     for name in path:
         array = array[name]
     if array.ndim > 2:
-        raise ValueError("a column that is used holds lists of lists; write it as one list")
+        raise NotImplementedError("a column that is used holds lists of lists")
     if array.ndim == 2:
         counts = ak.fill_none(ak.num(array), 0).to_numpy()
         return Lists(counts, _with_nan(ak.flatten(array)))

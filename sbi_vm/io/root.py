@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import uproot
-from uproot.interpretation.objects import CannotBeAwkward
 
 from sbi_vm.errors import InputError, listed, suggestion
 from sbi_vm.io.layout import Layout, Lists, Part
@@ -113,24 +112,40 @@ def _branches(parent: Any, prefix: str = "", own: str = "") -> Iterator[tuple[st
 
 
 def _members(branch: Any) -> Iterator[tuple[tuple[str, ...], _Column]]:
+    # uproot gives a TClonesArray, and a leaf list with arrays, only through NumPy.
+    with_numpy = partial(branch.array, library="np")
     if branch.typename == "TClonesArray":
-        # uproot gives these only as Python objects. Analyses keep four-vectors in them.
-        load = partial(branch.array, library="np")
         for path in _VECTOR_MEMBERS:
-            yield path, _Column(load, partial(_cloned, branch.name, path), True)
+            yield path, _Column(with_numpy, partial(_cloned, branch.name, path), True)
+        return
+    interpretation = branch.interpretation
+    if type(interpretation) is uproot.AsDtype and (record := interpretation.from_dtype).names:
+        for name in record.names:
+            is_list = bool(record[name].shape)
+            yield (name,), _Column(with_numpy, partial(_listed_leaf, name), is_list)
         return
     try:
-        found = list(leaves(branch.interpretation.awkward_form(branch.file)))
-    except (CannotBeAwkward, uproot.interpretation.identify.UnknownInterpretation):
-        found = [((), False)]  # uproot gives the reason if the branch is asked for
+        found = list(leaves(interpretation.awkward_form(branch.file)))
+    except Exception:
+        # A branch that uproot cannot read must not cost the others. It fails if it is asked for.
+        found = [((), False)]
     for path, is_list in found:
         yield path, _Column(branch.array, partial(leaf, path=path), is_list)
 
 
+def _listed_leaf(name: str, records: np.ndarray) -> np.ndarray | Lists:
+    values = np.ascontiguousarray(records[name])
+    size = int(np.prod(values.shape[1:]))
+    return values if values.ndim == 1 else Lists(np.full(len(values), size), values.ravel())
+
+
 def _cloned(name: str, path: tuple[str, ...], arrays: np.ndarray) -> Lists:
     members = [item for array in arrays for item in array]
-    if members and members[0].classname != "TLorentzVector":
-        raise ValueError(f"'{name}' holds {members[0].classname}, and only TLorentzVector is read")
+    kind = members[0].classname if members else "TLorentzVector"
+    if kind == "TVector3" and path[0] == "fP":
+        path = path[1:]
+    elif kind != "TLorentzVector":
+        raise NotImplementedError(f"'{name}' holds objects of class {kind}, without {path[-1]}")
     for key in path:
         members = [item.member(key) for item in members]
     return Lists(np.array([len(array) for array in arrays], int), np.array(members, float))

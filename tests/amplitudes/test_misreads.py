@@ -16,6 +16,7 @@ from sbi_vm.amplitudes.events import repeats
 from sbi_vm.amplitudes.events.coverage import find_gap
 from sbi_vm.amplitudes.events.event_data import open_events
 from sbi_vm.amplitudes.settings import load_analysis
+from sbi_vm.io.lund import write_lund
 from sbi_vm.pseudodata.angle_files import to_frame
 from sbi_vm.seeding import seeded
 from sbi_vm.simulators.vector_meson.four_vectors import momentum_names, to_angles
@@ -123,6 +124,15 @@ def lab():
 def test_momenta_have_no_convention_for_phi(lab):
     refused("computed from momenta", lab, lab, {"beam_polarization": 0}, phi_convention="trento")
     refused("no scattered electron", lab.drop(columns=momentum_names("electron")), lab)
+
+
+def test_a_short_file_does_not_make_a_particle_undetected(lab, tmp_path):
+    pids = {"electron": 11, **MESONS["phi"].final_state}
+    particles = {name: (pid, mass_of(pid)) for name, pid in pids.items()}
+    write_lund(lab, tmp_path / "a.lund", particles, 10.6)
+    del particles["minus"]
+    write_lund(lab[:2], tmp_path / "b.lund", particles, 10.6)
+    refused("has events with the particle 'minus'", f"{tmp_path}/*.lund", lab)
 
 
 def test_a_collider_has_the_angles_of_its_protons_rest_frame(lab):

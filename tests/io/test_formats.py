@@ -6,6 +6,7 @@ import lzma
 import random
 import sys
 import tomllib
+from pathlib import Path
 
 import awkward as ak
 import numpy as np
@@ -131,6 +132,27 @@ def test_arrays_in_a_fixed_order(tmp_path):
     assert_events(found := read(path, columns=columns, cuts="p_px[7] > p[2].Pz()"))
     assert found["p_px[7]"].isna().all()
     assert found["p[2].Pz()"].equals(found["plus_pz"])
+
+
+OBJECTS = Path(__file__).parents[1] / "data/objects.root"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["whole", "split", "dotted", "three", "math", "dotted_math"]
+    + [f"{name}[0]" for name in ("clones", "split_clones", "threes", "maths")],
+)
+def test_vectors_as_root_writes_them(name):
+    found = read(OBJECTS, columns={name: "plus"})
+    assert found[NAMES[6:9]].to_numpy().tolist() == [[i, 2, 3] for i in range(20)]
+
+
+def test_leaf_lists_and_objects_as_particles():
+    columns = {"kin.Q2": "Q2", "kin.p[2]": "mass", "clones": "particles"}
+    found = read(OBJECTS, columns=columns)[["Q2", "mass", "electron_px", "plus_px"]]
+    assert found.to_numpy().tolist() == [[i + 1, 3, i, i + 1] for i in range(20)]
+    with pytest.raises(InputError, match="lists of lists"):
+        read(OBJECTS, cuts="hits[0] > 0")
 
 
 def test_cycles_and_friends(tmp_path):

@@ -44,6 +44,16 @@ def test_a_sample_without_its_lost_events_is_refused():
         train_surrogate(to_frame(GENERATOR.detect(GENERATOR.events(20_000))))
 
 
+def test_a_samples_columns_are_mapped_and_named():
+    sample = to_frame(GENERATOR.detect(GENERATOR.events(20_000), keep_lost=True))
+    sample = sample.rename(columns={"plus_px": "pip_x"}).assign(sector=1)
+    trained = train_surrogate(sample, columns={"pip_x": "plus_px"}, steps=1, progress=False)
+    assert "sector" in trained.unused
+    assert "pip_x" not in trained.unused
+    with pytest.raises(InputError, match="Did you mean 'pip_x'"):
+        train_surrogate(sample, columns={"pip_px": "plus_px"})
+
+
 def test_a_truth_of_the_wrong_shape_is_named(tmp_path):
     with pytest.raises(InputError, match="9 or 18 amplitudes"):
         generate_lab(tmp_path, truth=lambda Q2, xB, t: Q2)

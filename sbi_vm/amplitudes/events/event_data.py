@@ -216,7 +216,7 @@ def _check_run(number: int, data: EventFile, mc: EventFile, runs: int) -> None:
     if not data.largest_bin and not unreached:
         raise InputError(
             f"{data.label}: run {number} has no events: {data.losses or 'there are no rows'}. "
-            "Check the file, the cuts and the bins' edges, which are in GeV, or remove the run."
+            "Check the file, the meson, the cuts and the bins' edges (in GeV), or remove the run."
         )
     if "beam_energy" in data.names and mc.names and "beam_energy" not in mc.names:
         raise InputError(

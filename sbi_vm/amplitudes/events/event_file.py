@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from sbi_vm.amplitudes.column_names import ANGLES, KNOWN_COLUMNS, TRUE
+from sbi_vm.amplitudes.column_names import ANGLES, KNOWN_COLUMNS, PARTICLES, TRUE
 from sbi_vm.amplitudes.events.binning import Binning
 from sbi_vm.amplitudes.events.column_checks import (
     NOT_FINITE,
@@ -29,7 +29,7 @@ from sbi_vm.errors import InputError
 from sbi_vm.io.expressions import Expression
 from sbi_vm.io.sources import expand, label_of
 from sbi_vm.io.store import RowStore, Spill
-from sbi_vm.io.tables import read_chunks
+from sbi_vm.io.tables import Table, read_chunks
 
 __all__ = ["EventFile"]
 
@@ -65,6 +65,7 @@ class EventFile:
         self._weighted = bool(factors - {*KNOWN_COLUMNS, "missing_energy"})
         self._generated = is_mc and run.generated and GeneratedSample(run.generated, analysis, run)
         self._errors: dict[int, InputError] = {}
+        self._particles: tuple[str, set[str]] | None = None
         self.names: list[str] = []
         self.rows, self.has_helicity, self.background = 0, False, 0.0
         self.dropped, self.fingerprints = self._cuts.dropped, Fingerprints(number)
@@ -102,6 +103,7 @@ class EventFile:
         is_first = not len(table) or table.frame.index[0] == 1
         if is_first:
             check_near_misses(columns, analysis, self._is_mc, self._weighted)
+            self._require_same_particles(table)
         names = needed_columns(columns, analysis, run, self._is_mc, self._weighted)
         values = {name: columns(name) for name in names}
         values["weight"] = evaluate(self._factor, columns, analysis) * (-1 if is_background else 1)
@@ -144,6 +146,17 @@ class EventFile:
         for name in {"cos_theta", "cos_theta" + TRUE} & set(values):
             values[name] = values[name].clip(-1, 1)
         self._store.append(list(values.values()), bins)
+
+    def _require_same_particles(self, table: Table) -> None:
+        """A particle that a short file lacks by chance would pass for an undetected one."""
+        if "pid" in table.origins and table.lists:
+            own = {name for name in PARTICLES if f"{name}_px" in table}
+            self._particles = self._particles or (table.label, own)
+            if odd := own ^ self._particles[1]:
+                raise InputError(
+                    f"Only one of {self._particles[0]} and {table.label} has events with the "
+                    f"particle '{min(odd)}'. Leave out the one without, or merge them."
+                )
 
     def _note_events(
         self, columns: EventColumns, values: dict[str, np.ndarray], inside: np.ndarray
