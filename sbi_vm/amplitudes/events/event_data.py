@@ -11,13 +11,14 @@ import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sbi_vm.amplitudes.column_names import ANGLES, AZIMUTHS, KINEMATICS, TRUE
+from sbi_vm.amplitudes.column_names import ANGLES, KINEMATICS, TRUE
 from sbi_vm.amplitudes.events.binning import Binning
 from sbi_vm.amplitudes.events.coverage import find_gap
 from sbi_vm.amplitudes.events.event_file import EventFile
 from sbi_vm.amplitudes.events.repeats import check_repeats
 from sbi_vm.amplitudes.events.requests import check_mapping
 from sbi_vm.amplitudes.events.rows import BinRows, RunRows, ScaleError
+from sbi_vm.amplitudes.events.run_checks import check_phi_convention, check_run
 from sbi_vm.amplitudes.events.stored import StoredBin, subsample
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError, TooFewEventsError, listed
@@ -71,8 +72,8 @@ class EventData:
             for edges in self._edges
         ]
         for number, (one, other) in enumerate(zip(data, mc, strict=True), 1):
-            _check_run(number, one, other, len(data))
-        _check_phi_convention(analysis, [*data, *mc])
+            check_run(number, one, other, len(data))
+        check_phi_convention(analysis, [*data, *mc])
         # Runs may share their MC, but not their data.
         samples = [[file.fingerprints for file in data], *([file.fingerprints] for file in mc)]
         self._repeats = [note for sample in samples for note in check_repeats(sample)]
@@ -208,33 +209,6 @@ class EventData:
                 "With one beam energy, R rests on the angles and the amplitude model alone."
             )
         return notes
-
-
-def _check_run(number: int, data: EventFile, mc: EventFile, runs: int) -> None:
-    # A run of low energy may reach none of the bins, but then its MC does not either.
-    unreached = runs > 1 and data.dropped["lie in no bin"] and not mc.largest_bin
-    if not data.largest_bin and not unreached:
-        raise InputError(
-            f"{data.label}: run {number} has no events: {data.losses or 'there are no rows'}. "
-            "Check the file, the meson, the cuts and the bins' edges (in GeV), or remove the run."
-        )
-    if "beam_energy" in data.names and mc.names and "beam_energy" not in mc.names:
-        raise InputError(
-            f"{data.label} has a beam energy for each event, but {mc.label} has not. Give it in "
-            "both, or make a run for each energy."
-        )
-    if "beam_polarization" in data.names and (odd := data.odd_polarization or mc.odd_polarization):
-        raise odd
-
-
-def _check_phi_convention(analysis: Analysis, files: list[EventFile]) -> None:
-    signed = {name + suffix for name in AZIMUTHS[1:] for suffix in ("", TRUE)}
-    if analysis.phi_convention == "trento" and not any(file.used & signed for file in files):
-        raise InputError(
-            f"{files[0].label}: 'phi_convention' is for files that hold the angle Φ, but here it "
-            "is computed from momenta, with the right sign. Remove that setting. If the check of "
-            "Φ's sign fails, see that each particle's px, py and pz are mapped rightly."
-        )
 
 
 def _errors(number: int, run: RunSettings) -> tuple[ScaleError, ...]:

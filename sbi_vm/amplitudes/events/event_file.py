@@ -161,10 +161,10 @@ class EventFile:
     def _note_events(
         self, columns: EventColumns, values: dict[str, np.ndarray], inside: np.ndarray
     ) -> None:
-        rows, table = np.flatnonzero(inside), columns.table
-        if len(rows):
-            telling = {n: values[n].take(rows) for n in (*ANGLES, "t", "weight") if n in values}
-            self.fingerprints.add(table.label, rows + table.frame.index[0], telling)
+        if inside.any():
+            telling = {name: values[name] for name in (*ANGLES, "t", "weight") if name in values}
+            table = columns.table
+            self.fingerprints.add(table.label, table.frame.index[0], inside, telling)
         if "beam_polarization" in values and not self.odd_polarization:
             known = values["helicity"] != 0 if "helicity" in values else True
             self.odd_polarization = odd_polarization(columns, inside & known)
@@ -177,8 +177,7 @@ class EventFile:
             (name, columns.raw(name), np.isfinite, NOT_FINITE) for name in sorted(columns.used)
         ]
         for name, column in values.items():
-            derived = name not in columns.table or name == "weight"
-            tests += [(name, column, np.isfinite, NOT_FINITE)] * derived
+            tests += [(name, column, np.isfinite, NOT_FINITE)] * (name not in columns.table)
             tests.append((name, column, *rule_for(name, columns, self._run)))
         for name, column, is_valid, why in tests:
             if (valid := is_valid(column)).all():

@@ -11,11 +11,12 @@ __all__ = ["Fingerprints", "check_repeats"]
 _MOST_KEPT = 2**18
 _HARMLESS = 10
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+_HALF, _LEADING = np.uint64(32), np.uint64(2**64 - 2**32)
 
 
-def _mix(state: np.ndarray, column: np.ndarray) -> np.ndarray:
-    state = (state ^ column.astype(np.float32).view(np.uint32)) * _MIXER
-    return (state ^ (state >> np.uint64(29))) * _MIXER
+def _mix(state: np.ndarray | np.uint64, column: np.ndarray) -> np.ndarray:
+    mixed = (state ^ np.asarray(column, np.float32).view(np.uint32)) * _MIXER
+    return (mixed ^ (mixed >> np.uint64(29))) * _MIXER
 
 
 class Fingerprints:
@@ -34,19 +35,28 @@ class Fingerprints:
         self.labels: list[str] = []
         self.limit, self._random = np.uint64(2**64 - 1), np.random.default_rng(seed)
 
-    def add(self, label: str, rows: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+    def add(
+        self, label: str, first_row: int, chosen: np.ndarray, values: Mapping[str, np.ndarray]
+    ) -> None:
         if self.labels[-1:] != [label]:
             self.labels.append(label)
-        state = np.zeros(len(rows), np.uint64)
+        # cos θ alone sets the leading bits, so most rows of a large file need no more work.
+        leading = _mix(np.uint64(0), values["cos_theta"]) & _LEADING
+        chosen = np.flatnonzero(chosen & (leading <= self.limit))
+        state = leading = leading.take(chosen)
         for name in sorted(values.keys() - {"phi_decay"}):
-            state = _mix(state, values[name])
-        phi = values["phi_decay"]
-        hashes, by_chance = _mix(state, phi), _mix(state, self._random.permutation(phi))
-        small = hashes <= self.limit
-        self.hashes = np.append(self.hashes, hashes[small])
-        self.rows = np.append(self.rows, rows[small])
-        self.tables = np.append(self.tables, np.full(small.sum(), len(self.labels) - 1))
-        self.by_chance = np.append(self.by_chance, by_chance[by_chance <= self.limit])
+            state = _mix(state, values[name].take(chosen))
+        phi = values["phi_decay"].take(chosen)
+        own, shuffled = (
+            leading | (_mix(state, angles) >> _HALF)
+            for angles in (phi, self._random.permutation(phi))
+        )
+        self.hashes, self.by_chance = (
+            np.append(self.hashes, own),
+            np.append(self.by_chance, shuffled),
+        )
+        self.rows = np.append(self.rows, first_row + chosen)
+        self.tables = np.append(self.tables, np.full(len(chosen), len(self.labels) - 1))
         while len(self.hashes) > _MOST_KEPT and self.limit > 2**32:
             self.limit >>= np.uint64(1)
             small = self.hashes <= self.limit
