@@ -38,8 +38,17 @@ RHO = shape_at(torch.tensor(0.75), True)
 NATURAL = torch.arange(18) % 9 < 5
 # The best fit to COMPASS's ω at Q² = 1.16 GeV², in which U outweighs T11.
 OMEGA = torch.tensor(
-    [0.56, -0.53 + 0.12j, 0.11 + 0.09j, -0.03 - 0.02j, -0.02 - 0.01j]
-    + [0.56, -0.11, 0.01 + 0.08j, -0.05 + 0.2j]  # noqa: RUF005
+    [
+        0.56,
+        -0.53 + 0.12j,
+        0.11 + 0.09j,
+        -0.03 - 0.02j,
+        -0.02 - 0.01j,
+        0.56,
+        -0.11,
+        0.01 + 0.08j,
+        -0.05 + 0.2j,
+    ]
 )
 
 
@@ -95,7 +104,7 @@ def experiment(case: Case) -> tuple[list[LabGenerator], BinRows, BinFitter]:
         | {"luminosity": luminosity}
         for g in generators
     ]
-    settings = load_analysis({"meson": "rho0", "run": tables, "prior": "physical"})
+    settings = load_analysis({"meson": "rho0", "run": tables})
     with open_events(settings) as events:
         return generators, events.rows(0), BinFitter(settings, "auto", None, False, "cpu")
 
@@ -217,7 +226,7 @@ def varying_toys(seed: int, number: int, count: int) -> list[pd.DataFrame]:
                 | {"luminosity": luminosity}
                 for g in generators
             ]
-            analysis = {"meson": "rho0", "run": settings, "prior": "physical"}
+            analysis = {"meson": "rho0", "run": settings}
             (fitted,) = fit(analysis, cross_checks=False, seed=toy, progress=False).bins
             point = (torch.tensor([fitted.kinematics[name]]) for name in ("Q2", "xB", "t"))
             tables.append(scored(fitted, varying(*point)).assign(bin=number))

@@ -7,6 +7,7 @@ from sbi_vm.backends import workers
 from sbi_vm.errors import InputError
 
 if TYPE_CHECKING:
+    from sbi_vm.amplitudes.closure.study import closure
     from sbi_vm.amplitudes.events.inspection import inspect
     from sbi_vm.amplitudes.fit import fit
     from sbi_vm.amplitudes.network.model import AmplitudeModel
@@ -30,6 +31,7 @@ __all__ = [
     "Ensemble",
     "InputError",
     "calibrate",
+    "closure",
     "compare",
     "demo",
     "fit",
@@ -56,6 +58,7 @@ _MODULES = {
     "demo": "tour",
     "fit": "amplitudes.fit",
     "fit_sdme": "amplitudes.sdme",
+    "closure": "amplitudes.closure.study",
     "inspect": "amplitudes.events.inspection",
     "generate": "pseudodata.angle_files",
     "generate_lab": "pseudodata.lab_files",

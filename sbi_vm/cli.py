@@ -76,7 +76,7 @@ def _show(result: "Result", folder: Path) -> None:
     table = rows.assign(cell=cells).pivot(index="bin", columns="quantity", values="cell")
     typer.echo(table[rows["quantity"].unique()].reset_index().to_string(index=False))
     if rows["prior_dominated"].any():
-        typer.echo("* the prior, more than the data, sets the width of this interval")
+        typer.echo("* the prior, more than the data, sets this interval")
     for problem in result.problems:
         typer.echo(problem, err=True)
     typer.echo(f"Report: {folder / 'report.html'}")
@@ -177,12 +177,38 @@ def fit(
 
 
 @app.command()
+def closure(
+    analysis: Annotated[Path, typer.Argument(help="An analysis.toml.")],
+    output: Output = Path("results"),
+    toys: Annotated[int, typer.Option(help="Each is fitted like the data.")] = 100,
+    truth: Annotated[
+        Path | None, typer.Option(help="Defines amplitudes(Q2, xB, t); else the fit.")
+    ] = None,
+    prior: Annotated[PriorName | None, typer.Option(help="Overrides the settings.")] = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    seed: Seed = 0,
+) -> None:
+    """The bias and coverage of fit at one truth, on your own MC, bins and yields."""
+    with _plain_errors():
+        tables = [table for *_, table in load_analysis(analysis).tables]
+    with (
+        _writing(output, products.CLOSURE, analysis, *tables),
+        workers(jobs or default_jobs(), scheduler),
+    ):
+        study = sbi_vm.closure(analysis, toys=toys, truth=truth, prior=prior, seed=seed)
+        study.save(output)
+    _echo_checks(study.checks)
+    typer.echo("\n".join([*study.notes, f"Report: {output / 'closure.html'}"]))
+
+
+@app.command()
 def fit_sdme(
     table: Annotated[Path, typer.Argument(help="Our columns, or HEPData's CSV or YAML.")],
     output: Output = Path("results-sdme"),
     covariance: Annotated[Path | None, typer.Option(help="Statistical; replaces stat.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="If the table does not give it.")] = None,
-    prior: PriorName = "hierarchical",
+    prior: PriorName = "physical",
     sign_convention: Literal["paper", "opposite"] = "paper",
     cross_checks: CrossChecks = True,
     hepdata: HEPData = False,
@@ -266,12 +292,12 @@ def calibrate(
 ) -> None:
     """Test a posterior's intervals on simulations: SBC, coverage, pulls and TARP."""
     from sbi_vm.ddpm import DDPMPosterior
-    from sbi_vm.tasks import load_task
+    from sbi_vm.tasks import load_task, trained_prior
 
     # A network samples faster than a process starts.
     jobs = jobs or (1 if model else default_jobs(truths // 40))
     with _writing(output, products.CALIBRATION), workers(jobs, scheduler):
-        task = load_task(simulator, device)
+        task = load_task(simulator, device, trained_prior(model) if model else "physical")
         posterior = DDPMPosterior.load(model, task.prior) if model else task.exact
         if posterior is None:
             raise InputError(

@@ -1,6 +1,8 @@
 """A prior and a simulator, chosen by name on the command line."""
 
+import json
 import runpy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,13 @@ from sbi_vm.diagnostics.draws import Simulator
 from sbi_vm.errors import InputError, suggestion
 from sbi_vm.gpd.linear import ExactBasisPosterior
 from sbi_vm.priors import AmplitudePrior, BasisPrior, DoubleDistributionPrior
+from sbi_vm.priors.amplitude import PriorKind
 from sbi_vm.simulators import BasisSimulator, DoubleDistributionSimulator, VectorMesonSimulator
 from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll
 from sbi_vm.simulators.gpd.operators import Functionals, Kind
 from sbi_vm.simulators.vector_meson.amplitudes import TIERS
 
-__all__ = ["Task", "load_task"]
+__all__ = ["Task", "load_task", "trained_prior"]
 
 _GPD_TASKS = ("gpd-basis", "gpd-dd")
 
@@ -34,9 +37,13 @@ class Task:
     exact: Any = None
 
 
-def load_task(name: str, device: str = "cpu") -> Task:
-    """A built-in simulator, or a Python file with `prior`, `simulator` and maybe `exact`."""
-    device, task = available_device(device), _task_named(name)
+def load_task(name: str, device: str = "cpu", kind: PriorKind = "physical") -> Task:
+    """A built-in simulator, or a Python file with `prior`, `simulator` and maybe `exact`.
+
+    Args:
+        kind: of the prior of a built-in amplitude simulator.
+    """
+    device, task = available_device(device), _task_named(name, kind)
     if device == "cpu":
         return task
     if name.endswith(".py"):
@@ -45,9 +52,18 @@ def load_task(name: str, device: str = "cpu") -> Task:
     return replace(task, prior=move_distribution_to_device(task.prior, device))
 
 
-def _task_named(name: str) -> Task:
+def trained_prior(model: Path) -> PriorKind:
+    """The kind of amplitude prior that a saved DDPM was trained on."""
+    # Loading the model reports what is wrong with its folder.
+    with suppress(OSError, ValueError):
+        # The first models did not name it, and had this one by default.
+        return json.loads((model / "model.json").read_bytes()).get("prior_kind") or "hierarchical"
+    return "physical"
+
+
+def _task_named(name: str, kind: PriorKind) -> Task:
     if name in TIERS:
-        prior, simulator = AmplitudePrior(name), VectorMesonSimulator(name)
+        prior, simulator = AmplitudePrior(name, kind), VectorMesonSimulator(name)
         return Task(prior, simulator, ExactSimulatorPosterior(simulator, prior))
     if name in _GPD_TASKS:
         return _gpd_task(name)

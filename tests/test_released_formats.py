@@ -16,6 +16,7 @@ import sbi_vm
 from sbi_vm.amplitudes.settings import load_analysis
 from sbi_vm.ddpm import DDPMPosterior
 from sbi_vm.pseudodata.surrogate import DetectorSurrogate
+from sbi_vm.tasks import trained_prior
 
 RELEASED = Path(__file__).parent / "data/format_1"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -63,6 +64,8 @@ def test_an_amplitude_model_and_settings(tmp_path):
     )
     assert own.posterior.importance is not None
     assert_same_posterior(own.draws, exact.draws)
+    alone = fit(in_memory(path), model=RELEASED / "model", method="ddpm")
+    assert alone.settings["prior"] == trained_prior(RELEASED / "ddpm") == "hierarchical"
 
     path.write_text((RELEASED / "analysis.toml").read_text())
     assert load_analysis(path).prior == "hierarchical"
@@ -78,4 +81,4 @@ def test_saved_models_have_ordinary_permissions(tmp_path):
         DetectorSurrogate.load(RELEASED / "surrogate").save(tmp_path)
     finally:
         os.umask(before)
-    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o644] * 3
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o644}

@@ -10,7 +10,7 @@ from sbi_vm.amplitudes.checks.free_sdmes import FreeSDMEs
 from sbi_vm.amplitudes.checks.nuisances import bin_average, nuisance_findings
 from sbi_vm.amplitudes.checks.projections import histograms_for, projections
 from sbi_vm.amplitudes.checks.runs import contrasts, rosenbluth
-from sbi_vm.amplitudes.events.columns import KINEMATICS
+from sbi_vm.amplitudes.column_names import KINEMATICS
 from sbi_vm.amplitudes.events.rows import BinRows
 from sbi_vm.amplitudes.likelihood.joint import Marginal
 from sbi_vm.amplitudes.likelihood.sums import BinSums, sum_bin

@@ -18,7 +18,7 @@ from sbi_vm.simulators.vector_meson.amplitudes import (
 from sbi_vm.simulators.vector_meson.gauge import Gauge, fix_gauge, gauge_zeros
 from sbi_vm.simulators.vector_meson.intensity import bilinears
 
-__all__ = ["Conventions", "of_bilinears", "quantities", "named_quantities", "summarize"]
+__all__ = ["Conventions", "named_quantities", "of_bilinears", "quantities", "summarize"]
 
 _UNPOLARIZED = TIERS["unpolarized"]
 

@@ -12,8 +12,6 @@ from sbi_vm.io.report import Section, write_report
 
 __all__ = ["Result"]
 
-_OPTIONAL_TABLES = ("modes", "systematics", "free_sdmes", "nuisances", "projections", "rosenbluth")
-
 
 class Result(Findings):
     """Posteriors in every bin that could be fitted.
@@ -21,6 +19,7 @@ class Result(Findings):
     Attributes:
         notes: assumptions and counts that a reader of the results should know.
         varied: the means under each systematic variation.
+        scale_errors: their draws, in units of the stated errors. Row i goes with each draw i.
     """
 
     def save(
@@ -39,14 +38,10 @@ class Result(Findings):
         folder, product = Path(folder), SDME_FIT if "table" in self.settings else FIT
         if any(bin_.bad_input for bin_ in self.skipped) and (folder / "posterior.nc").exists():
             folder /= "partial"
-        optional = {name: getattr(self, name) for name in _OPTIONAL_TABLES}
-        always = {"summary": self.summary, "covariance": self.covariance.reset_index()}
-        always["diagnostics"] = self.diagnostics.reset_index()
         with staged(folder, product) as scratch:
             write_netcdf(self.to_datatree(), scratch / "posterior.nc")
-            for name, table in (always | optional).items():
-                if len(table):
-                    write_csv(table, scratch / f"{name}.csv")
+            for name, table in self.saved_tables().items():
+                write_csv(table, scratch / f"{name}.csv")
             if hepdata:
                 write_submission(self, scratch / "hepdata.tar.gz")
             parts = sections(self)

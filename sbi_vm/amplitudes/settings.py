@@ -207,7 +207,7 @@ class Analysis(_Settings):
     phi_convention: Literal["schilling-wolf", "trento"] = "schilling-wolf"
     sign_convention: Literal["paper", "opposite"] = "paper"
     gauge: Literal["principal", "im_U11", "im_T00_flip"] = "principal"
-    prior: PriorName = "hierarchical"
+    prior: PriorName = "physical"
     threshold_envelope: bool = False
     quote_at: Literal["mean", "centre"] | list[_Point] = "mean"
     s_wave: bool = False

@@ -94,7 +94,7 @@ class DDPMPosterior(DirectPosterior):
 
     def save(self, filename: str | Path) -> None:
         """Write `model.safetensors` and `model.json` into a folder."""
-        save_estimator(self.posterior_estimator, filename)
+        save_estimator(self.posterior_estimator, filename, self.prior)
 
     @classmethod
     def load(

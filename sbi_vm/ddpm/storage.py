@@ -43,7 +43,9 @@ def _support_probe(estimator: DiffusionEstimator) -> torch.Tensor:
     return estimator.transform(points)
 
 
-def save_estimator(estimator: DiffusionEstimator, folder: str | Path) -> None:
+def save_estimator(
+    estimator: DiffusionEstimator, folder: str | Path, prior: Distribution | None = None
+) -> None:
     description = {
         "format_version": FORMAT_VERSION,
         "sbi_vm_version": version("sbi-vm"),
@@ -51,6 +53,7 @@ def save_estimator(estimator: DiffusionEstimator, folder: str | Path) -> None:
         "input_shape": list(estimator.input_shape),
         "condition_shape": list(estimator.condition_shape),
         "embedding_net": type(estimator.embedding).__name__,
+        "prior_kind": str(getattr(prior, "kind", "")),
         "support_probe": _support_probe(estimator).tolist(),
     }
     with staged(folder, MODEL) as scratch:

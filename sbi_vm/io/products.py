@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 __all__ = [
     "CALIBRATION",
+    "CLOSURE",
     "COMPARISON",
     "FIT",
     "GPD_FIT",
@@ -34,14 +35,22 @@ class Product:
     replaceable: bool = True
 
 
-_TABLES = ("summary", "covariance", "diagnostics", "modes", "systematics", "free_sdmes")
-_TABLES_OF_EVENTS = ("nuisances", "projections", "rosenbluth")
+_TABLES = ("summary", "covariance", "diagnostics", "modes", "systematics", "bin_covariances")
+_TABLES_OF_EVENTS = (
+    "free_sdmes",
+    "free_covariance",
+    "averages",
+    "nuisances",
+    "projections",
+    "rosenbluth",
+)
 _POSTERIOR = ("posterior.nc", "report.html")
 
 FIT = Product(
     "fit", (*(f"{n}.csv" for n in (*_TABLES, *_TABLES_OF_EVENTS)), *_POSTERIOR, "hepdata.tar.gz")
 )
 SDME_FIT = replace(FIT, command="fit-sdme")
+CLOSURE = Product("closure", ("closure.csv", "closure.html"))
 GPD_FIT = Product("gpd fit", ("gpd.csv", *_POSTERIOR))
 CALIBRATION = Product("calibrate", ("calibration.html", "calibration.csv", "calibration.nc"))
 COMPARISON = Product("compare", ("comparison.html", "comparison.csv"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
-from sbi_vm.amplitudes.events.columns import KINEMATICS
+from sbi_vm.amplitudes.column_names import KINEMATICS
 from sbi_vm.amplitudes.events.event_data import open_events
 from sbi_vm.amplitudes.fit import fit
 from sbi_vm.amplitudes.likelihood.density import Likelihood

@@ -1,7 +1,6 @@
 """Pseudo-data and Monte Carlo as lab four-vectors, with settings that are ready to fit."""
 
 import math
-import runpy
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -27,7 +26,7 @@ from sbi_vm.simulators.vector_meson.gauge import fix_gauge
 from sbi_vm.simulators.vector_meson.kinematics import LEPTONS, MESONS, mass_of
 from sbi_vm.simulators.vector_meson.lab_detector import ToyLabDetector
 from sbi_vm.simulators.vector_meson.lab_events import SPIN_AZIMUTH, LabGenerator
-from sbi_vm.simulators.vector_meson.models import TruthModel, phi_like, rho_like
+from sbi_vm.simulators.vector_meson.models import TruthModel, load_truth, phi_like, rho_like
 from sbi_vm.simulators.vector_meson.runs import clas12_runs, concatenate
 
 __all__ = ["FileFormat", "generate_lab"]
@@ -75,7 +74,7 @@ def generate_lab(
     check_size(events, mc_factor)
     if not all(0 < low < high for low, high in (Q2, xB, minus_t)) or xB[1] >= 1:
         raise InputError("Each range must be two rising positive numbers, with xB below 1.")
-    chosen, model = get_tier(tier), _load_truth(truth or _TRUTHS[meson], get_tier(tier))
+    chosen, model = get_tier(tier), load_truth(truth or _TRUTHS[meson], get_tier(tier))
     if isinstance(detector, str | Path):
         detector = DetectorSurrogate.load(detector)
     detector, t = detector or ToyLabDetector(), (-minus_t[1], -minus_t[0])
@@ -114,27 +113,6 @@ def generate_lab(
             scratch, settings, _at_mean_kinematics(pd.concat(seen), edges, model, chosen)
         )
     return Path(output) / "analysis.toml"
-
-
-def _load_truth(truth: TruthModel | str | Path, tier: Tier) -> TruthModel:
-    """With exactly the tier's amplitudes."""
-    if isinstance(truth, str | Path):
-        if not Path(truth).is_file() or "amplitudes" not in (defined := runpy.run_path(str(truth))):
-            raise InputError(f"{truth} must be a Python file that defines amplitudes(Q2, xB, t).")
-        function = defined["amplitudes"]
-    else:
-        function = truth
-
-    def model(Q2: torch.Tensor, xB: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
-        amplitudes = torch.as_tensor(function(Q2, xB, t)).to(torch.complex64)
-        if amplitudes.shape not in ((len(t), 9), (len(t), 18)):
-            raise InputError(
-                f"The truth gave shape {tuple(amplitudes.shape)} for {len(t)} events. It must give "
-                "a row of 9 or 18 amplitudes for each."
-            )
-        return torch.nn.functional.pad(amplitudes, (0, tier.num_amplitudes - amplitudes.shape[1]))
-
-    return model
 
 
 def _mean_acceptance(generator: LabGenerator) -> float:

@@ -194,5 +194,8 @@ def _orientation(draws: pd.DataFrame) -> Check:
     """The wrong sign of Φ swaps T11 and T1m1 and fits perfectly, so χ² cannot catch it."""
     if (draws["abs_T1m1"] > draws["abs_T11"]).mean() < 0.99:
         return Check("Sign of Φ", True, "|T1m1| is not clearly above |T11|.")
-    message = "|T1m1| is above |T11|, as happens with the wrong sign of Φ. Check 'phi_convention'."
+    message = (
+        "|T1m1| is above |T11|, as happens with the wrong sign of Φ. With files of angles, check "
+        "'phi_convention'. With momenta, check that each belongs to its particle."
+    )
     return Check("Sign of Φ", False, message)

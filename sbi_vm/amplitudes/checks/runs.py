@@ -22,9 +22,9 @@ __all__ = ["Contrasts", "Rosenbluth", "contrasts", "rosenbluth", "runs_agree"]
 type Contrasts = dict[tuple[int, int], Chi2]
 
 _CAUSES = (
-    "its angular distribution. Check its MC, background, beam energy and conventions for the angles",
+    "its angular distribution. Check its MC, background, beam energy and angular conventions",
     "the terms that follow the helicity. Check the sign of its helicity, and its beam polarization",
-    "the terms that follow the target's spin. Check the sign of that, and the target's polarization",
+    "the terms that follow the target's spin. Check its sign, and the target's polarization",
     "the terms that follow both helicity and spin. Check their signs, and both polarizations",
 )
 _FEWEST_EVENTS = 100  # in a run and bin, for its sums to be Gaussian

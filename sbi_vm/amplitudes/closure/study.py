@@ -17,7 +17,7 @@ from sbi_vm.amplitudes.bin_fitter import BinFitter
 from sbi_vm.amplitudes.bins import require_one
 from sbi_vm.amplitudes.closure.coverage import against_truth, tally, worst_values
 from sbi_vm.amplitudes.closure.toys import ToyMaker
-from sbi_vm.amplitudes.events.columns import KINEMATICS, TRUE
+from sbi_vm.amplitudes.column_names import KINEMATICS, TRUE
 from sbi_vm.amplitudes.events.event_data import open_events
 from sbi_vm.amplitudes.events.rows import RunRows
 from sbi_vm.amplitudes.joint_fit import JointFit, fit_jointly
@@ -25,7 +25,9 @@ from sbi_vm.amplitudes.labels import label
 from sbi_vm.amplitudes.quantities import quantities
 from sbi_vm.amplitudes.settings import PriorName, load_analysis
 from sbi_vm.errors import InputError, require_within
-from sbi_vm.io.output import staged, write_csv
+from sbi_vm.io.folders import staged
+from sbi_vm.io.output import write_csv
+from sbi_vm.io.products import CLOSURE
 from sbi_vm.io.report import Check, Section, write_report
 from sbi_vm.parallel import stream_tasks
 from sbi_vm.seeding import new_seed
@@ -75,7 +77,7 @@ class Closure:
             Section("Bias and coverage", text, figure=coverage_figure(shown, label)),
             Section("Every quantity", table=self.table, folded=True),
         ]
-        with staged(folder) as scratch:
+        with staged(folder, CLOSURE) as scratch:
             write_csv(self.table, scratch / "closure.csv")
             write_report(scratch / "closure.html", "Closure at one truth", sections)
         return Path(folder)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.events.columns import TRUE
+from sbi_vm.amplitudes.column_names import TRUE
 from sbi_vm.amplitudes.events.rows import BinRows, RunRows
 from sbi_vm.simulators.vector_meson.intensity import basis, row_chunks
 from sbi_vm.simulators.vector_meson.response import reversal_classes

@@ -103,6 +103,7 @@ class Likelihood:
         value, by_y = -residual.square().sum(0) / 2, self.design.to(c).T @ residual
         for term in self.terms:
             added, slope = term(y, True)
+            assert slope is not None
             value, by_y = value + added, by_y + slope
         by_size = self.reference.to(c) @ by_y - (by_y * c).sum(0) / size
         return value, torch.addr(by_y, norm, by_size) / size

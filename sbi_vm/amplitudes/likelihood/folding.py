@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.events.columns import TRUE
+from sbi_vm.amplitudes.column_names import TRUE
 from sbi_vm.amplitudes.events.rows import RunRows
 from sbi_vm.amplitudes.likelihood.model import Model, coordinates, pick
 from sbi_vm.parallel import in_threads
@@ -83,6 +83,15 @@ class Observables:
             return self._total(x, events, signs, part["weight"][None])
 
         return reduce(add, map(of_part, _parts(run.data)))
+
+    def resampled(self, run: RunRows, count: int) -> Tensor:
+        """The change of the sums in each of some Poisson bootstrap replicates."""
+        rows, total = torch.arange(len(run.data["weight"]) if count else 0), torch.zeros(())
+        for part in row_chunks(len(rows)):
+            columns = select(run.data, rows[part])
+            change = torch.poisson(torch.ones(len(columns["weight"]), count)) - 1
+            total = total + (self.of_data(run, columns) * columns["weight"]) @ change
+        return total.double()
 
     def over_mc(self, run: RunRows, mc: Columns, coefficients: Tensor) -> Tensor:
         """The mean sums from these rows, given the bilinears of all the model's terms."""
@@ -170,8 +179,8 @@ class Sample:
         return found[0].double(), found[1].double(), covariance.double()
 
     def fold(self, observables: Observables, c: Tensor, own: int | None = None) -> Folded:
-        """At the bilinears c. Given the number of its `own` bin, the others' rows are told apart."""
-        model, c, totals = self.model, c.float(), list[Tensor]()
+        """At the bilinears c. Given its `own` bin's number, the others' rows are told apart."""
+        model, c, totals = self.model, c.float(), [torch.zeros(())] * 3
         nowhere = torch.full_like(self.weight, -1)
         sources = nowhere if own is None else self.columns.get("source_bin", nowhere)
         fed: dict[int, Tensor] = {}
@@ -192,8 +201,8 @@ class Sample:
             even, finite = mean.any(1).nonzero(), torch.zeros(len(f), len(f))
             finite[even, even.T] = mean[even[:, 0]] @ mean[even[:, 0]].T
             jacobian = f @ torch.cat([by_terms, model.monomials(x) * expected]).T
-            found = [jacobian, (f * expected.abs()) @ f.T, finite]
-            totals = [t + p for t, p in zip(totals or [0] * 3, found, strict=True)]
+            found = jacobian, (f * expected.abs()) @ f.T, finite
+            totals = [total + part for total, part in zip(totals, found, strict=True)]
             for source in set(sources[rows].long().unique().tolist()) - {-1, own}:
                 chosen = (sources[rows] == source).nonzero()[:, 0]
                 fed[source] = fed.get(source, 0) + f[:, chosen] @ by_terms[: len(c), chosen].T

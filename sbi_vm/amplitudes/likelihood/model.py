@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbi_vm.amplitudes.events.columns import KINEMATICS
+from sbi_vm.amplitudes.column_names import KINEMATICS
 from sbi_vm.amplitudes.events.rows import BinRows
 from sbi_vm.optimize import maximize
 from sbi_vm.samplers.chains import resample
@@ -97,7 +97,7 @@ class Model:
         counts = torch.stack([weight.sum() for _, weight in data]).clamp(min=0)
         return model._matched(torch.stack(sums).sum(0), counts, mc) if names else model
 
-    def _matched(self, sums: Tensor, counts: Tensor, mc: list[Columns]) -> Self:
+    def _matched(self, sums: Tensor, counts: Tensor, mc: Sequence[Columns]) -> Self:
         monomials = torch.stack([self.monomials(self.offsets(table)) for table in mc]).double()
         # The rows are only some of the events, so they count for no more than their number.
         thinning = min(1.0, _ENVELOPE_ROWS / float(counts.sum()))
@@ -204,7 +204,7 @@ class Model:
         return weights.sum() * reference, jacobian
 
     def nodes(self, ranges: Mapping[str, tuple[float, float]]) -> tuple[Tensor, Tensor]:
-        """Points and weights for an even mean over these ranges, at the quoted values of the rest."""
+        """Points and weights for an even mean over these ranges, with the rest as quoted."""
         points, weights = self.centre, torch.ones(1, dtype=torch.float64)
         places, shares = map(torch.tensor, np.polynomial.legendre.leggauss(_NODES))
         for axis, name in enumerate(self.names):

@@ -35,7 +35,7 @@ class Factors:
         return (gain.square().sum((1, 2)) - residual.square().sum((1, 2))) / 2 - volume
 
     def __call__(self, y: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-        values, gradients = [], []
+        values, gradients = [], list[Tensor]()
         for part in y.double().split(1 + _ELEMENTS_AT_ONCE // self.shifts.numel(), 1):
             with torch.set_grad_enabled(with_gradient):
                 part = part.detach().requires_grad_()

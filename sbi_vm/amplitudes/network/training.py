@@ -21,7 +21,9 @@ from sbi_vm.ddpm.training import Plan
 from sbi_vm.ddpm.training import train as train_estimator
 from sbi_vm.devices import available_device
 from sbi_vm.errors import MOST_SIMULATIONS, InputError, require_within
-from sbi_vm.io.output import FORMAT_VERSION, load_tensors, save_tensors, staged
+from sbi_vm.io.folders import claimed, require_absent, write_whole
+from sbi_vm.io.output import FORMAT_VERSION, load_tensors, save_tensors
+from sbi_vm.io.products import TRAINING
 from sbi_vm.parallel import run_tasks
 from sbi_vm.priors import AmplitudePrior
 from sbi_vm.simulators.vector_meson.amplitudes import Tier, get_tier
@@ -85,7 +87,18 @@ def train(
         "trained_on": "the detector family" if roots is None else "one analysis's Monte Carlo",
         "signatures": [[round(value, 4) for value in row.tolist()] for row in signatures],
     }
-    parts = _open_parts(output, description)
+    with claimed(output, TRAINING):
+        _build(output, description, roots, device, progress)
+    return output
+
+
+def _build(
+    output: Path, description: dict[str, Any], roots: Tensor | None, device: str, progress: bool
+) -> None:
+    chosen, parts = get_tier(description["tier"]), _open_parts(output, description)
+    members, simulations, epochs, seed = (
+        description[key] for key in ("members", "simulations", "epochs", "seed")
+    )
     sizes = [min(_SHARD, simulations - start) for start in range(0, simulations, _SHARD)]
     shards = {(m, s): parts / f"pairs_{m}_{s}" for m in range(members) for s in range(len(sizes))}
     missing = [key for key, path in shards.items() if not path.exists()]
@@ -104,7 +117,6 @@ def train(
         shutil.copytree(parts / f"member_{member}", output / f"member_{member}", dirs_exist_ok=True)
     (parts / "network.json").replace(output / "network.json")
     shutil.rmtree(parts)
-    return output
 
 
 def _signature() -> Tensor:
@@ -136,8 +148,8 @@ def _open_parts(output: Path, description: dict[str, Any]) -> Path:
     if (output / "network.json").exists():
         raise InputError(f"{output} already holds a model. Remove it, or choose another folder.")
     if not (parts / "network.json").exists():
-        with staged(parts) as scratch:
-            (scratch / "network.json").write_text(text, "utf-8")
+        require_absent([*output.glob("member_*"), *parts.glob("[!.]*")])
+        write_whole(parts / "network.json", text.encode())
     elif (parts / "network.json").read_text("utf-8") != text:
         raise InputError(
             f"{parts} is from a training with other settings. Repeat those, or remove it."

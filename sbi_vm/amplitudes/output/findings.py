@@ -81,7 +81,7 @@ class Findings:
 
     @property
     def covariance(self) -> pd.DataFrame:
-        """Of the draws, across quantities and bins, with labels such as `R[0]`. Variations are not in it."""
+        """Of the joint draws, with labels such as `R[0]`. Variations are not in it."""
         return tables.covariance(self.bins)
 
     @property
@@ -140,7 +140,7 @@ class Findings:
         ]
 
     def saved_tables(self) -> dict[str, pd.DataFrame]:
-        """Those that are saved, by name. A covariance across very many bins is left to the draws."""
+        """By name. A covariance across very many bins is left to the draws."""
         names = ("summary", "free_sdmes", "averages", "modes", "systematics", "nuisances")
         found = {name: getattr(self, name) for name in (*names, "projections", "rosenbluth")}
         found |= {

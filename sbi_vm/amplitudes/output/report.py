@@ -161,7 +161,10 @@ def _against_kinematics(result: Findings) -> tuple[pd.DataFrame, str]:
     table = result.summary
     measured = {bin_.number: bin_.measured for bin_ in result.bins if len(bin_.measured)}
     if len(free := result.free_sdmes):
-        measured = {n: rows.set_index("sdme")[["value", "stat"]] for n, rows in free.groupby("bin")}
+        measured = {
+            int(rows["bin"].iloc[0]): rows.set_index("sdme")[["value", "stat"]]
+            for _, rows in free.groupby("bin")
+        }
     if measured:
         joined = pd.concat(measured).set_axis(["measured", "measured_error"], axis=1)
         table = table.join(joined, on=["bin", "quantity"])

@@ -21,7 +21,7 @@ _UNITS = dict.fromkeys(("Q2", "t", "minus_t", "t_prime", "pT2"), "GeV^2") | {
 
 
 def write_submission(result: Findings, path: Path) -> None:
-    """Tables of the free SDMEs, the amplitudes and what follows from them, with a row for each bin."""
+    """The free SDMEs, the amplitudes and what follows from them, with a row for each bin."""
     from hepdata_lib import Submission
 
     summary = result.summary

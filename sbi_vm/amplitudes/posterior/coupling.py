@@ -1,7 +1,7 @@
 """From each bin's own draws to draws of all bins together.
 
 Each bin is sampled with the others integrated out. Its draws are then put in an order that follows
-their joint density with the scale errors and the neighbours, which leaves its own posterior as it is.
+their joint density with the scale errors and the neighbours, which leaves its posterior as it is.
 """
 
 import math

@@ -76,7 +76,7 @@ def scale_free_prior(
 
 
 def term_weights(likelihood: Likelihood, z: Tensor) -> tuple[Tensor, bool]:
-    """The weights, with mean one, that add the further terms to draws; and whether they are even enough."""
+    """Weights with mean one that add the further terms to draws; and whether they are even."""
     y = likelihood.deviation(bilinears_by_column(z, likelihood.tier))
     weights = z.shape[1] * likelihood.added(y).double().softmax(0)
     return weights, float(weights.square().mean()) < 1 / _MIN_EFFICIENCY

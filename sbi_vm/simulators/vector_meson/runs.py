@@ -58,7 +58,7 @@ class Run:
         # What is the same for all events is computed once, and takes no memory.
         zeros = columns["cos_theta"].new_zeros(())
         shape = columns["cos_theta"].shape
-        energy = columns.get("beam_energy", self.beam_energy)
+        energy = column("beam_energy") if "beam_energy" in columns else self.beam_energy
         polarization = columns.get("beam_polarization", self.beam_polarization)
         transverse = self.target == "transverse"
         phi_spin = column("phi_spin") if transverse else zeros
