@@ -8,7 +8,7 @@ import torch
 
 from sbi_vm.errors import InputError
 
-__all__ = ["new_seed", "new_streams", "seeded"]
+__all__ = ["new_seed", "new_streams", "seeded", "spread_rows"]
 
 
 @contextmanager
@@ -39,3 +39,12 @@ def new_streams(count: int) -> list[tuple[int, int]]:
     """Arguments of `seeded` for some tasks, which follow from the current stream."""
     seed = new_seed()
     return [(seed, number) for number in range(count)]
+
+
+def spread_rows(total: int, most: int) -> np.ndarray:
+    """A row from each of at most `most` equal stretches, always the same ones.
+
+    Every n-th row would miss half of a file whose rows alternate, such as in helicity.
+    """
+    edges = np.linspace(0, total, min(total, most) + 1).astype(int)
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])

@@ -50,9 +50,11 @@ def next_beta(log_likelihood: Tensor, beta: float) -> float:
 
 
 def resample(weights: Tensor, count: int | None = None) -> Tensor:
-    """Systematic resampling, for weights with mean one. Copies stay next to each other."""
+    """Stratified resampling, for weights with mean one. Copies stay next to each other."""
     count = count or len(weights)
-    positions = (torch.arange(count) + torch.rand(())) * (len(weights) / count)
+    positions = (torch.arange(count, dtype=weights.dtype) + torch.rand(count)) * (
+        len(weights) / count
+    )
     return torch.searchsorted(weights.cumsum(0), positions).clamp(max=len(weights) - 1)
 
 

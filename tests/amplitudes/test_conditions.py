@@ -217,7 +217,7 @@ def test_a_polarization_error_is_common_to_the_free_sdmes_of_all_bins():
     assert plain.free_covariance.loc[names[0], names[1]] == 0
     values = result.free_sdmes.query("sdme == 're_r8_10'")["value"]
     assert result.free_covariance.loc[names[0], names[1]] == pytest.approx(
-        values.prod() * 0.1**2 / 3, rel=0.3
+        values.prod() * 0.1**2 * result.scale_errors.mean(axis=1).var(), rel=0.3
     )
 
 
@@ -362,7 +362,9 @@ def test_files_for_publication(checked, tmp_path):
         np.hypot(stored["stat"], stored["syst"]).tolist()
     )
     means = refitted.draws[list(SDME_NAMES)].mean()
-    assert ((means - stored["constrained"]) / stored["stat"]).abs().max() < 1
+    assert (
+        (means - stored["constrained"]) / np.hypot(stored["stat"], stored["syst"])
+    ).abs().max() < 1
     assert (
         next(
             yaml.safe_load_all(

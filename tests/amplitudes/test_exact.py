@@ -41,7 +41,8 @@ def measuring(tier, theta, strength):
 @pytest.mark.parametrize("kind", ["physical", "box"])
 def test_sampler_matches_importance_sampling_from_the_prior(tier, kind):
     prior = AmplitudePrior(tier.name, kind, scale=0.4 if kind == "box" else 1)
-    likelihood = measuring(tier, example_theta(tier, "rho0", 0.75), 2.5 if kind == "box" else 1.8)
+    strength = 1.8 if kind == "physical" else 1.1
+    likelihood = measuring(tier, example_theta(tier, "rho0", 0.75), strength)
 
     def features(theta):
         return torch.cat([theta, theta.abs().log()], 1)

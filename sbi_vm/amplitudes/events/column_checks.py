@@ -11,6 +11,7 @@ from sbi_vm.amplitudes.events.columns import LARGEST_AZIMUTH, EventColumns
 from sbi_vm.amplitudes.settings import Analysis, RunSettings
 from sbi_vm.errors import InputError
 from sbi_vm.io.tables import Table
+from sbi_vm.seeding import spread_rows
 from sbi_vm.simulators.vector_meson.four_vectors import momentum_names
 from sbi_vm.simulators.vector_meson.kinematics import MESONS, PROTON_MASS
 
@@ -182,7 +183,7 @@ def check_conventions(
     columns: EventColumns, kept: np.ndarray, analysis: Analysis, run: RunSettings
 ) -> None:
     """Units, beam energy and meson, judged by the typical row."""
-    sample = np.flatnonzero(kept)[:: 1 + int(kept.sum()) // 2000]
+    sample = np.flatnonzero(kept)[spread_rows(int(kept.sum()), 2000)]
     if not len(sample):
         return
     table = columns.table.take(sample)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sbi_vm.amplitudes.column_names import ANGLES, KINEMATICS
+from sbi_vm.seeding import spread_rows
 from sbi_vm.simulators.vector_meson.kinematics import Meson, hadronic_mass, t_min
 from sbi_vm.simulators.vector_meson.runs import Columns
 
@@ -48,9 +49,9 @@ def find_gap(data: Columns, mc: Columns, meson: Meson) -> Gap | None:
 
 
 def _variables(columns: Columns, meson: Meson) -> dict[str, np.ndarray]:
-    step = 1 + len(columns["weight"]) // _MOST_ROWS
+    rows = spread_rows(len(columns["weight"]), _MOST_ROWS)
     names = ("weight", *ANGLES, "phi_spin", *KINEMATICS, "epsilon")
-    found = {name: columns[name][::step] for name in names if name in columns}
+    found = {name: columns[name][rows] for name in names if name in columns}
     if "Q2" in found and "xB" in found:
         found["W"] = hadronic_mass(found["Q2"], found["xB"])
         if "t" in found:

@@ -18,6 +18,7 @@ from sbi_vm.amplitudes.column_names import TRUE
 from sbi_vm.amplitudes.events.rows import RunRows
 from sbi_vm.amplitudes.likelihood.model import Model, coordinates, pick
 from sbi_vm.parallel import in_threads
+from sbi_vm.seeding import spread_rows
 from sbi_vm.simulators.vector_meson.intensity import Events, basis, row_chunks
 from sbi_vm.simulators.vector_meson.runs import Columns, select
 
@@ -166,9 +167,11 @@ class Sample:
     @cached_property
     def _some_data(self) -> tuple[Tensor, Tensor]:
         """The basis functions and the weights of about as many events as there are rows."""
-        stride = 1 + len(self.run.data["weight"]) // (2 * len(self.weight))
-        data = {name: values[::stride] for name, values in self.run.data.items()}
-        return basis(self.run.run.events(data), self.model.tier), stride * data["weight"]
+        total = len(self.run.data["weight"])
+        rows = torch.from_numpy(spread_rows(total, 2 * len(self.weight)))
+        data = select(self.run.data, rows)
+        weight = data["weight"] * (total / max(len(rows), 1))
+        return basis(self.run.run.events(data), self.model.tier), weight
 
     def moments(self, divisor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Σ g/W over the data, for W of these bilinears; its mean's matrix; and its covariance."""

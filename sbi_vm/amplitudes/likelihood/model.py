@@ -88,7 +88,7 @@ class Model:
         model = cls(
             rows.tier,
             names,
-            coordinates(at, names),
+            coordinates(at, names) if names else torch.empty(0, 1),
             torch.tensor(spread[varies])[:, None],
             torch.zeros(size),
             s_wave,

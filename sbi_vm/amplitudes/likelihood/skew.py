@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sbi_vm.amplitudes.events.rows import RunRows
 from sbi_vm.amplitudes.likelihood.density import Likelihood
+from sbi_vm.seeding import spread_rows
 from sbi_vm.simulators.vector_meson.intensity import row_chunks
 from sbi_vm.simulators.vector_meson.response import Summary, whitener
 
@@ -90,7 +91,9 @@ class Unbinned:
             for rows in row_chunks(len(weight)):
                 f = summary(events[rows])
                 observed += (f * weight[rows]) @ f.T
-                candidates.append(torch.cat([f, stride * weight[None, rows]])[:, ::stride].clone())
+                some = spread_rows(f.shape[1], 1 + f.shape[1] // stride)
+                stands_for = weight[None, rows] * (f.shape[1] / len(some))
+                candidates.append(torch.cat([f, stands_for])[:, some])
         f, weight = torch.cat(candidates, 1).split([len(covariance), 1])
         importance = weight[0] * (white @ f).norm(dim=0) ** 3
         even = torch.full_like(importance, 1 / len(importance))

@@ -25,7 +25,7 @@ from sbi_vm.simulators.vector_meson.response import Summary
 __all__ = ["BinSums", "Feed", "RunSums", "View", "sum_bin"]
 
 # The rows that give derivatives and covariances are as many as the events, within these limits.
-_ROWS_PER_BILINEAR, _MOST_ROWS = 250, 200_000
+_ROWS_PER_BILINEAR, _MOST_ROWS = 500, 200_000
 _FEWEST_ROWS_PER_BILINEAR = 20  # in each run
 
 
@@ -133,9 +133,8 @@ class _Folding:
         self.observed = torch.stack([self.observables.over_data(run) for run in rows.runs])
         self.folds = [s.fold(self.observables, self.reference, rows.number) for s in self.samples]
         self.levels = (self.common * rates)[:, None, None]
-        jacobians, poissons, finite = (
-            torch.stack([fold[i] for fold in self.folds]) for i in range(3)
-        )
+        parts = ((fold.jacobian, fold.poisson, fold.finite_mc) for fold in self.folds)
+        jacobians, poissons, finite = map(torch.stack, zip(*parts, strict=True))
         self.jacobians, poissons = self.levels * jacobians, self.unit * self.levels * poissons
         poissons += background_covariances(self.observables, self.samples, self.unit)
         self.poisson = poissons.sum(0)[: self.size, : self.size]
