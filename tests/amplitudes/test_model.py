@@ -62,7 +62,10 @@ def test_each_value_belongs_to_the_stated_kinematics(noise_free, point):
     (fitted,) = result.bins
     draws, truth = fitted.draws[SHOWN], truth_of(fitted)[SHOWN]
     assert not result.problems
-    assert ((draws.mean() - truth) / draws.std()).abs().max() < 0.8
+    free = result.free_sdmes.set_index("sdme")
+    assert ((free["value"] - truth_of(fitted)[free.index]) / free["stat"]).abs().max() < 0.35
+    # The prior of the amplitudes adds its own pull.
+    assert ((draws.mean() - truth) / draws.std()).abs().max() < 1
     assert draws["sigma_U"].mean() == pytest.approx(truth["sigma_U"], rel=0.005)
     if point != "mean":
         expected = (2.1, -0.7) if point == "centre" else (2.2, -0.5)

@@ -29,8 +29,10 @@ from sbi_vm.simulators.vector_meson.s_wave import s_wave_bases
 __all__ = ["Model", "coordinates", "pick"]
 
 # Prior widths, for a factor e in Q² or x_B and for 1 GeV² in t. The bilinears are of order one.
-_ENVELOPE_SLOPE, _ENVELOPE_CURVATURE, _SLOPE, _CURVATURE = 10.0, 0.7, 0.4, 0.03
+_ENVELOPE_SLOPE, _ENVELOPE_CURVATURE, _SLOPE, _CURVATURE = 10.0, 3.0, 0.4, 0.03
 _ANY_BILINEARS = 3.0
+# For each squared relative change. Typical truths have a half, and must lie well inside the prior.
+_BEND = 8.0
 # Polynomials level off this many spreads away, where only stray rows lie.
 _REACH, _LARGEST_EXPONENT = 5.0, 20.0
 _ENVELOPE_ROWS, _NODES = 6000, 6
@@ -183,7 +185,7 @@ class Model:
         size, spread = self.tier.num_bilinears, self._relative_spread[:, None]
         bend = _CURVATURE * spread.square().expand(-1, size)
         if slopes is not None and changes is not None:
-            bend = bend + slopes.abs() * spread + changes[:, None] / 2
+            bend = bend + slopes.abs() * spread + _BEND * changes[:, None]
         widths = torch.full((self.of_envelope.stop,), _ANY_BILINEARS, dtype=torch.float64)
         varying = torch.cat([_SLOPE * spread.expand(-1, size), bend.mean(0)[None][: len(spread)]])
         widths[self.varying], widths[self.of_envelope] = varying.flatten(), self._envelope_widths
