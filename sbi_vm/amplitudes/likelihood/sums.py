@@ -25,7 +25,7 @@ from sbi_vm.simulators.vector_meson.response import Summary
 __all__ = ["BinSums", "Feed", "RunSums", "View", "sum_bin"]
 
 # The rows that give derivatives and covariances are as many as the events, within these limits.
-_ROWS_PER_BILINEAR, _MOST_ROWS = 500, 200_000
+_FEWEST_ROWS, _ROWS_PER_BILINEAR, _MOST_ROWS = 14_000, 250, 200_000
 _FEWEST_ROWS_PER_BILINEAR = 20  # in each run
 
 
@@ -115,7 +115,7 @@ class _Folding:
         # Subtracted background adds to the variance as if it were this share of the signal.
         background = float(weight.square().sum() / (self.unit * weight.sum())) - 1
 
-        wanted = np.clip(len(weight), _ROWS_PER_BILINEAR * self.size, _MOST_ROWS)
+        wanted = np.clip(len(weight), max(_FEWEST_ROWS, _ROWS_PER_BILINEAR * self.size), _MOST_ROWS)
         sizes = (wanted * self.counts / weight.sum()).clamp(
             min=_FEWEST_ROWS_PER_BILINEAR * self.size
         )
