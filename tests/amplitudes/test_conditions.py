@@ -231,6 +231,27 @@ def test_a_run_with_an_inverted_sign_is_named(column, cause):
     assert result.summary["failed_checks"].str.contains("Agreement of the runs").all()
 
 
+def test_negative_mc_weights_subtract(nominal):
+    def with_surplus(mc):
+        forward = mc.query("cos_theta > 0.3")
+        added, removed = forward.iloc[: len(forward) // 2], forward.iloc[len(forward) // 2 :]
+        return pd.concat([mc, added, removed.eval("weight = -weight")], ignore_index=True)
+
+    runs = [run | {"mc": with_surplus(run["mc"])} for run in nominal["run"]]
+    assert worst_pull(fit(nominal | {"run": runs})) < 3
+    unsigned = [run | {"mc": run["mc"].eval("weight = abs(weight)")} for run in runs]
+    assert worst_pull(fit(nominal | {"run": unsigned})) > 5
+
+
+def test_a_bin_column_with_a_slash_is_saved(nominal, tmp_path):
+    runs = [
+        run | {key: run[key].assign(**{"a/b": run[key]["Q2"]}) for key in ("data", "mc")}
+        for run in nominal["run"]
+    ]
+    fit(nominal | {"run": runs, "bins": {"a/b": [2, 2.2, 2.4]}}).save(tmp_path)
+    assert set(pd.read_csv(tmp_path / "summary.csv")["a/b_low"]) == {2, 2.2}
+
+
 def test_runs_of_one_energy_give_no_rosenbluth_line(nominal):
     first = nominal["run"][0]
     halves = [first | {"cuts": [cut]} for cut in ("Q2 < 2.2", "Q2 >= 2.2")]

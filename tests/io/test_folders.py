@@ -81,6 +81,7 @@ def test_another_commands_result_is_never_replaced(tmp_path, product):
         ("fit analysis.toml", "summary.csv"),
         ("gpd fit out/gpd.csv", "gpd.csv"),
         ("train-surrogate mc.parquet", "surrogate.html"),
+        ("train", "model.json"),
         ("calibrate", "calibration.csv"),
         ("compare", "comparison.csv"),
         ("reproduce nngpd", "noise.csv"),

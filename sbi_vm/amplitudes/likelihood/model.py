@@ -29,7 +29,7 @@ from sbi_vm.simulators.vector_meson.s_wave import s_wave_bases
 __all__ = ["Model", "coordinates", "pick"]
 
 # Prior widths, for a factor e in Q² or x_B and for 1 GeV² in t. The bilinears are of order one.
-_ENVELOPE_SLOPE, _ENVELOPE_CURVATURE, _SLOPE, _CURVATURE = 10.0, 3.0, 0.4, 0.03
+_ENVELOPE_SLOPE, _ENVELOPE_CURVATURE, _SLOPE, _CURVATURE = 10.0, 1.5, 0.4, 0.03
 _ANY_BILINEARS = 3.0
 # For each squared relative change. Typical truths have a half, and must lie well inside the prior.
 _BEND = 8.0
