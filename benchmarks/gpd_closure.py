@@ -1,19 +1,22 @@
-"""Closure of the default GPD method over random truths, and of all methods on four known ones."""
+"""Closure of the default GPD method on families of truths, and of all methods on known ones."""
 
 import argparse
 import time
+from dataclasses import replace
 
 import pandas as pd
 import torch
-from gpd_truths import ALL_KINDS, pseudo_data, radon, random_truth
-from torch import Tensor
+from gpd_truths import ALL_KINDS, OTHER_FAMILIES, TUNING_FAMILIES, pseudo_data, random_truth, shadow
+from tqdm import tqdm
 
 from sbi_vm.gpd.closure import closure_points, score
 from sbi_vm.gpd.data import Channel, GPDData
 from sbi_vm.gpd.fit import method_named
+from sbi_vm.gpd.gaussian import GaussianPosterior
+from sbi_vm.gpd.posterior import WithClosureError
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
 from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll
-from sbi_vm.simulators.gpd.operators import GPD, Functionals, Kind
+from sbi_vm.simulators.gpd.operators import GPD, Functionals, Kind, SubtractedRule
 from sbi_vm.simulators.gpd.spectator import spectator
 
 Q2 = torch.tensor(4.0)
@@ -21,48 +24,55 @@ SLICE = (torch.logspace(-2, -0.3, 12), torch.tensor(-0.3), Q2)
 GRID = (*torch.cartesian_prod(torch.linspace(0.05, 0.4, 8), torch.linspace(-0.8, -0.1, 4)).T, Q2)
 
 
+JLAB_T = torch.tensor([-0.25, -0.35, -0.5, -0.7])
+JLAB = (*torch.cartesian_prod(torch.linspace(0.07, 0.25, 6), JLAB_T).T, Q2)
+
+
 def closure(method: str, truth: GPD, data: GPDData) -> dict[str, float]:
-    start, points = time.perf_counter(), closure_points(data)
-    posterior = method_named(method)(data)
-    scores = score(posterior, points, truth(points.x, points.xi, points.t, points.Q2), Channel())
-    seconds = time.perf_counter() - start
+    start, points = time.process_time(), closure_points(data)
+    posterior, values = method_named(method)(data), truth(points.x, points.xi, points.t, points.Q2)
+    scores = score(posterior, points, values, Channel())
+    if method != "gaussian":
+        posterior = WithClosureError(posterior.members, reference=GaussianPosterior(data))
+        scores = score(posterior, points, values, Channel()) | {"own_band_1": scores["coverage_1"]}
     return scores | {
         "chi2_per_datum": data.chi2(posterior.predict(data)) / len(data),
-        "seconds": seconds,
+        "cpu_seconds": time.process_time() - start,
     }
 
 
-def shadow() -> GPD:
-    """A polynomial double distribution with 30% of GK's peak, which none of the data can see."""
-    i, j = torch.cartesian_prod(torch.arange(12), torch.arange(7)).T.double()[..., None, None, None]
+def jlab_data(truth: GPD) -> GPDData:
+    """CFFs with errors of 5% of their modulus, and moments with errors of 5%."""
+    functionals = Functionals.grid(ALL_KINDS, *JLAB)
+    exact = replace(functionals, rule=SubtractedRule(64, 120))(truth)
+    errors = 0.05 * exact.abs().view(len(ALL_KINDS), -1)
+    errors[:2] = errors[:2].norm(dim=0)
+    errors = errors.flatten()
+    return GPDData.of_one_function(functionals, exact + errors * torch.randn_like(exact), errors)
 
-    def terms(x: Tensor, xi: Tensor, t: Tensor, Q2: Tensor) -> Tensor:
-        def polynomials(beta: Tensor, z: Tensor, t: Tensor, Q2: Tensor) -> Tensor:
-            waves = torch.cos(i * (2 * beta - 1).acos()) * torch.cos(2 * j * z.acos())
-            return beta * (1 - beta) ** 3 * (1 - z**2) * waves
 
-        return radon(polynomials, x, xi, t, Q2)
-
-    seen = Functionals.grid(ALL_KINDS, torch.linspace(0.01, 0.9, 24), *SLICE[1:])(terms, 2)
-    seen /= seen.norm(dim=0)
-    vectors, values, _ = torch.linalg.svd(seen)
-    null = vectors[:, int((values > 1e-9 * values[0]).sum()) :]
-    x = torch.linspace(0.01, 0.99, 50).double()[None]
-    at = (x, *torch.tensor([0.2, -0.3, 4.0]).double())
-    peak = goloskokov_kroll()(*at).abs().max()
-    # The smoothest direction is the one that stays largest.
-    weights = null @ torch.linalg.svd(null.T @ terms(*at)[:, 0]).U[:, 0]
-    weights *= 0.3 * peak / (weights @ terms(*at)[:, 0]).abs().max()
-
-    def gpd(x: Tensor, *point: Tensor) -> Tensor:
-        columns = [part.reshape(1, -1) for part in torch.broadcast_tensors(x, *point)]
-        chunks = zip(*(column.split(256, 1) for column in columns), strict=True)
-        return torch.cat([weights @ terms(*chunk)[:, 0] for chunk in chunks]).view_as(x)
-
-    cff = Functionals.grid(ALL_KINDS, *SLICE)
-    change = (cff(gpd) / cff(goloskokov_kroll())).abs().max()
-    print(f"the shadow changes the data by at most {change:.1e}")
-    return gpd
+def families() -> None:
+    """H⁺(x) at ξ = 0.2 and t = −0.3, from CFFs in JLab's range, alone and with moments."""
+    x = (torch.arange(50).double() + 0.5) / 50
+    points = Functionals(torch.full(x.shape, Kind.VALUE), x, 0 * x + 0.2, 0 * x - 0.3, 0 * x + 4)
+    rows = []
+    for family, draw in tqdm((TUNING_FAMILIES | OTHER_FAMILIES).items()):
+        for truth in (draw() for _ in range(20)):
+            data, values = jlab_data(truth), truth(points.x, points.xi, points.t, points.Q2)
+            for name, kept in (("CFFs", data.select(data.functionals.kind < 0)), ("all", data)):
+                scores = score(GaussianPosterior(kept), points, values, Channel())
+                rows.append({"family": family, "data": name, **scores})
+    summary = (
+        pd.DataFrame(rows)
+        .groupby(["family", "data"], sort=False)
+        .agg(
+            error=("error", "median"),
+            coverage_1=("coverage_1", "mean"),
+            coverage_2=("coverage_2", "mean"),
+            worst_2=("coverage_2", "min"),
+        )
+    )
+    print(summary.to_string(float_format="{:.2f}".format))
 
 
 def random_truths() -> None:
@@ -78,9 +88,11 @@ def random_truths() -> None:
 
 
 def all_methods() -> None:
-    gk, hidden = goloskokov_kroll(), shadow()
+    gk = goloskokov_kroll()
+    hidden = shadow(gk, 0.3, torch.ones(1))
     cases = {
         "GK": (gk, ALL_KINDS),
+        "rippled": (random_truth(), ALL_KINDS),
         "GK, Re alone": (gk, [int(Kind.REAL)]),
         "GK + shadow": (lambda *point: gk(*point) + hidden(*point), ALL_KINDS),
         "spectator, CFFs": (spectator(), ALL_KINDS[:2]),
@@ -94,16 +106,16 @@ def all_methods() -> None:
 
 def replicas() -> None:
     data = pseudo_data(goloskokov_kroll(), ALL_KINDS[:2], *SLICE)
-    fit_pvdnn(data, PVSettings(replicas=1, steps=5), progress=False)
+    fit_pvdnn(data, PVSettings(replicas=1, steps=5, form="shapes"), progress=False)
     for name, (size, repeats) in {"as one batch": (200, 1), "in a loop": (1, 200)}.items():
-        start = time.perf_counter()
+        start = time.process_time()
         for _ in range(repeats):
-            fit_pvdnn(data, PVSettings(replicas=size, steps=40), progress=False)
-        print(f"200 PV replicas, 40 steps, {name}: {time.perf_counter() - start:.1f} s")
+            fit_pvdnn(data, PVSettings(replicas=size, steps=40, form="shapes"), progress=False)
+        print(f"200 PV replicas, 40 steps, {name}: {time.process_time() - start:.1f} s")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (random_truths, all_methods, replicas)}
+    parts = {part.__name__: part for part in (families, random_truths, all_methods, replicas)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seed", type=int, default=2027)

@@ -4,6 +4,7 @@ import argparse
 import resource
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -39,16 +40,16 @@ def speed(folder: Path) -> None:
     threads, gk = torch.get_num_threads(), goloskokov_kroll()
     torch.set_num_threads(1)
     compton_form_factor(gk, *random_points(10))
-    points, start = random_points(1000), time.perf_counter()
+    points, start = random_points(1000), time.process_time()
     values = compton_form_factor(gk, *points).real
-    print(f"Re H of GK, one core: {time.perf_counter() - start:.3f} ms a point")
+    print(f"Re H of GK, one core: {time.process_time() - start:.3f} ms a point")
 
-    theory, start = GoloskokovKrollCFF(), time.perf_counter()
+    theory, start = GoloskokovKrollCFF(), time.process_time()
     theirs = [
         theory.ReH(DataPoint(xB=2 * xi / (1 + xi), t=t, Q2=Q2))
         for xi, t, Q2 in torch.stack(points, 1).tolist()
     ]
-    print(f"Gepard: {time.perf_counter() - start:.3f} ms a point")
+    print(f"Gepard: {time.process_time() - start:.3f} ms a point")
     print(f"median relative difference {np.median(abs(theirs / values.numpy() - 1)):.0e}")
     torch.set_num_threads(threads)
 
@@ -58,9 +59,9 @@ def speed(folder: Path) -> None:
         (BasisPrior(), BasisSimulator),
     ):
         simulator, theta = kind(data, torch.ones(len(data)).double()), prior.sample((200_000,))
-        start = time.perf_counter()
+        start = time.process_time()
         simulator(theta)
-        print(f"{kind.__name__}: {len(theta) / (time.perf_counter() - start):.0f} a second")
+        print(f"{kind.__name__}: {len(theta) / (time.process_time() - start):.0f} a second")
 
 
 def large(folder: Path) -> None:
@@ -77,10 +78,26 @@ def large(folder: Path) -> None:
     print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
 
 
+def two_thousand(folder: Path) -> None:
+    """Random points, with Re and Im of H and then of all four CFFs."""
+    points = pd.DataFrame(torch.stack(random_points(2000), 1).numpy(), columns=["xi", "t", "Q2"])
+    table = gpd_cff(points)
+    for gpds in (["H"], ["H", "E", "Ht", "Et"]):
+        for gpd in gpds:
+            errors = 0.05 * np.hypot(table[f"Re{gpd}"], table[f"Im{gpd}"])
+            table[f"Re{gpd}_err"] = table[f"Im{gpd}_err"] = errors
+        with TemporaryDirectory() as scratch:
+            start = time.process_time()
+            result = gpd_fit(table)
+            fitted = time.process_time() - start
+            result.save(scratch)
+        print(f"2,000 points, {gpds}: {fitted:.1f} s, {time.process_time() - start:.1f} s saved")
+
+
 def report(name: str, method: str, *tables: pd.DataFrame | None) -> None:
-    start = time.perf_counter()
+    start = time.process_time()
     result = gpd_fit(*tables, method=method, progress=False)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     print(
         f"{name}, {method}: χ² = {result.chi2:.0f} for {len(result.data)} data, {seconds:.1f} s",
         result.closure or "",
@@ -95,15 +112,20 @@ def real_tables(folder: Path) -> dict[str, pd.DataFrame]:
     return {"world replicas": pd.read_csv(folder / "partons_nn2019_cff_replicas.csv"), "JLab": jlab}
 
 
-def default(folder: Path) -> None:
-    gump = pd.read_csv(folder / "gump_GFFdata.csv").query("`GPD type` < 2 and flavor != 'g'")
-    lattice = gump.rename(columns={"f": "value", "delta f": "err"}).assign(
+def lattice_table(folder: Path) -> pd.DataFrame:
+    """Lattice moments and elastic form factors of the quarks."""
+    gump = pd.read_csv(folder / "gump_GFFdata.csv").query("flavor != 'g'")
+    return gump.rename(columns={"f": "value", "delta f": "err"}).assign(
         n=gump["j"] + 1,
         xi=0,
         Q2=gump["mu"] ** 2,
-        gpd=gump["GPD type"].map({0: "H", 1: "E"}),
+        gpd=gump["GPD type"].map(dict(enumerate(["H", "E", "Ht", "Et"]))),
         flavor=gump["flavor"].replace({"S": "u+d", "NS": "u-d"}),
     )
+
+
+def default(folder: Path) -> None:
+    lattice = lattice_table(folder)
     tables = real_tables(folder)
     for name, table in tables.items():
         report(name, "gaussian", table)
@@ -118,7 +140,9 @@ def networks(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (large, accuracy, speed, default, networks)}
+    parts = {
+        part.__name__: part for part in (large, two_thousand, accuracy, speed, default, networks)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds gpd/")
     parser.add_argument("parts", nargs="*", default=list(parts))

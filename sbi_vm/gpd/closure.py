@@ -18,7 +18,14 @@ from sbi_vm.seeding import seeded
 from sbi_vm.simulators.gpd.operators import GPD, Functionals, Kind
 from sbi_vm.simulators.gpd.surrogate import surrogate, surrogate_terms
 
-__all__ = ["algorithmic_error", "closure_points", "fit_surrogate", "scan_pvdnn", "score"]
+__all__ = [
+    "algorithmic_error",
+    "closure_against",
+    "closure_points",
+    "fit_surrogate",
+    "scan_pvdnn",
+    "score",
+]
 
 
 def closure_points(data: GPDData, max_points: int = 40) -> Functionals:
@@ -35,7 +42,10 @@ def closure_points(data: GPDData, max_points: int = 40) -> Functionals:
 def score(
     posterior: GPDPosterior, points: Functionals, truth: Tensor, channel: Channel
 ) -> dict[str, float]:
-    """The RMS error as a fraction of the truth's RMS, and the coverage of the 1σ and 2σ bands."""
+    """The RMS error as a fraction of the truth's RMS, and the coverage of the 1σ and 2σ bands.
+
+    `truth` may have a row for each of several truths.
+    """
     mean, variance, _ = posterior.mean_and_variances(points, channel)
     error = (mean - truth).abs()
     return {
@@ -43,6 +53,15 @@ def score(
         "coverage_1": float((error <= variance.sqrt()).double().mean()),
         "coverage_2": float((error <= 2 * variance.sqrt()).double().mean()),
     }
+
+
+def closure_against(
+    reference: GPDPosterior, posterior: GPDPosterior, data: GPDData
+) -> dict[str, float]:
+    """`score` on the data's first channel, with every draw of `reference` as the truth."""
+    channel = next(iter(data.by_channel()))
+    points = closure_points(data.only([channel]))
+    return score(posterior, points, reference.draws(points, channel), channel)
 
 
 def fit_surrogate(posterior: GPDPosterior, data: GPDData, channel: Channel) -> GPD:

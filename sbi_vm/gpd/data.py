@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
+from sbi_vm.errors import InputError, suggestion
+from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED, FLAVOURS
 from sbi_vm.simulators.gpd.operators import Functionals, Kind
 
-__all__ = ["Channel", "GPDData", "Noise", "to_tensor"]
+__all__ = ["GPDS", "Channel", "DataSet", "GPDData", "Noise", "to_tensor"]
+
+GPDS = ("H", "E", "Ht", "Et")
 
 
 def to_tensor(table: pd.DataFrame | pd.Series) -> Tensor:
@@ -21,14 +25,37 @@ def to_tensor(table: pd.DataFrame | pd.Series) -> Tensor:
 
 
 class Channel(NamedTuple):
-    """One function: F⁺ or F⁻ of H or E, in one flavour combination."""
+    """One function: F⁺ or F⁻ of one of `GPDS`, in one flavour combination."""
 
     gpd: str = "H"
     flavour: str = CHARGE_WEIGHTED
     plus: bool = True
 
+    @property
+    def axial(self) -> bool:
+        return self.gpd.endswith("t")
+
+    @classmethod
+    def checked(cls, gpd: str, flavour: str, plus: bool = True) -> "Channel":
+        for kind, word, choices in (("GPD", gpd, GPDS), ("flavour", flavour, FLAVOURS)):
+            if word not in choices:
+                raise InputError(f"Unknown {kind} '{word}'. {suggestion(word, choices)}")
+        return cls(gpd, flavour, plus)
+
+    @classmethod
+    def of_moment(cls, gpd: str, flavour: str, n: int) -> "Channel":
+        """Even moments measure F⁺ of H and E, and odd ones F⁺ of H̃ and Ẽ."""
+        return cls.checked(gpd, flavour, n % 2 == cls(gpd).axial)
+
     def __str__(self) -> str:
         return f"{self.gpd}{'⁺' if self.plus else '⁻'} ({self.flavour})"
+
+
+class DataSet(NamedTuple):
+    """Data that share a factor on their errors, and a normalization with this relative error."""
+
+    name: str = "data"
+    normalization_error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -43,11 +70,23 @@ class Noise:
 
     @property
     def errors(self) -> Tensor:
-        rows = torch.cat([rows.flatten() for rows, _ in self.batches])
-        variances = torch.cat(
-            [blocks.diagonal(dim1=1, dim2=2).flatten() for _, blocks in self.batches]
-        )
-        return variances[rows.argsort()].sqrt()
+        variances = torch.empty(sum(rows.numel() for rows, _ in self.batches), dtype=torch.float64)
+        for rows, blocks in self.batches:
+            variances[rows] = blocks.diagonal(dim1=1, dim2=2).double()
+        return variances.sqrt()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Noise"]) -> "Noise":
+        """Of independent tables, one after the other."""
+        starts = accumulate((len(part.errors) for part in parts), initial=0)
+        pairs = zip(parts, starts, strict=False)
+        return cls([(rows + at, blocks) for part, at in pairs for rows, blocks in part.batches])
+
+    def dense(self) -> Tensor:
+        covariance = self.errors.diag()
+        for rows, blocks in self.batches:
+            covariance[rows[:, :, None], rows[:, None]] = blocks
+        return covariance
 
     def select(self, kept: Tensor) -> "Noise":
         """The noise of the rows where `kept` is true, numbered afresh."""
@@ -68,14 +107,14 @@ class Noise:
             size = max(1, rows_per_chunk // rows.shape[1])
             yield from zip(rows.split(size), torch.linalg.cholesky(blocks).split(size), strict=True)
 
-    def whiten(self, columns: Tensor) -> Tensor:
-        """Independent unit-variance combinations of the rows, in an order of its own."""
-        solve = torch.linalg.solve_triangular
-        parts = [
-            solve(factor, columns[rows], upper=False).flatten(0, 1)
-            for rows, factor in self.factors()
-        ]
-        return torch.cat(parts)
+    def whiten(self, columns: Tensor, transposed: bool = False) -> Tensor:
+        """L⁻¹ · columns, or L⁻ᵀ · columns, where LLᵀ is the covariance."""
+        white = torch.empty_like(columns)
+        for rows, factor in self.factors():
+            white[rows] = torch.linalg.solve_triangular(
+                factor.mT if transposed else factor, columns[rows], upper=transposed
+            )
+        return white
 
     def sample(self, count: int) -> Tensor:
         draws = torch.randn(len(self.errors), count, dtype=torch.float64)
@@ -86,9 +125,15 @@ class Noise:
 
 @dataclass(frozen=True)
 class GPDData:
-    """Data on any channels. `channel` indexes `channels`.
+    """Data on any channels. `channel` indexes `channels`, and `dataset` indexes `datasets`.
+
+    Replicas, or values with a full covariance, are one measurement of a function. A fit weights
+    them by the rough part of their errors alone, and their whole `spread` is propagated through it.
 
     Attributes:
+        noise: the stated covariance, without the data sets' normalizations.
+        weighting: the covariance by which a fit weights the data.
+        spread: a square root of the covariance of such a function, with zeros for other data.
         replicas: the user's own, with NaN for the data that came without any.
     """
 
@@ -97,18 +142,27 @@ class GPDData:
     noise: Noise
     channels: tuple[Channel, ...]
     channel: Tensor
+    datasets: tuple[DataSet, ...]
+    dataset: Tensor
+    weighting: Noise
+    spread: Tensor
     replicas: Tensor | None = None
 
     @classmethod
     def of_one_function(cls, functionals: Functionals, values: Tensor, errors: Tensor) -> "GPDData":
         """Independent data on the charge-weighted H. Odd moments measure H⁻, and the rest H⁺."""
         odd = (functionals.kind > 0) & (functionals.kind % 2 == 1)
+        noise = Noise.independent(errors)
         return cls(
             functionals,
             values,
-            Noise.independent(errors),
+            noise,
             (Channel(), Channel(plus=False)),
             odd.long(),
+            (DataSet(),),
+            torch.zeros_like(functionals.kind),
+            noise,
+            values.new_zeros(len(values), 0),
         )
 
     def __len__(self) -> int:
@@ -117,8 +171,14 @@ class GPDData:
     def by_channel(self) -> dict[Channel, Tensor]:
         """A mask of rows for each channel that has any, with H⁺ first."""
         masks = {channel: self.channel == index for index, channel in enumerate(self.channels)}
-        ordered = sorted(masks, key=lambda channel: (channel.gpd != "H", not channel.plus))
+        ordered = sorted(masks, key=lambda channel: (GPDS.index(channel.gpd), not channel.plus))
         return {channel: masks[channel] for channel in ordered if masks[channel].any()}
+
+    @property
+    def default_flavour(self) -> str:
+        """That of all the data, if they have one."""
+        flavours = {channel.flavour for channel in self.by_channel()}
+        return flavours.pop() if len(flavours) == 1 else CHARGE_WEIGHTED
 
     def select(self, kept: Tensor) -> "GPDData":
         replicas = None if self.replicas is None else self.replicas[:, kept]
@@ -128,6 +188,10 @@ class GPDData:
             self.noise.select(kept),
             self.channels,
             self.channel[kept],
+            self.datasets,
+            self.dataset[kept],
+            self.weighting.select(kept),
+            self.spread[kept],
             replicas,
         )
 
@@ -145,7 +209,8 @@ class GPDData:
         if self.replicas is not None:
             own = self.replicas[:count]
             draws[: len(own)] = torch.where(own.isnan(), draws[: len(own)], own)
-        return draws
+        errors = draws.new_tensor([dataset.normalization_error for dataset in self.datasets])
+        return draws * (errors * torch.randn(count, len(errors))).exp()[:, self.dataset]
 
     def chi2(self, predictions: Tensor) -> float:
         return float(self.noise.whiten((predictions - self.values)[:, None]).square().sum())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
@@ -11,24 +12,24 @@ import pandas as pd
 import xarray as xr
 
 from sbi_vm.errors import InputError, suggestion
-from sbi_vm.gpd.closure import closure_points, score
-from sbi_vm.gpd.data import Channel, GPDData
+from sbi_vm.gpd.closure import closure_against
+from sbi_vm.gpd.data import GPDData, to_tensor
 from sbi_vm.gpd.findings import GPDFindings
 from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.gpd.nngpd import NNGPDSettings, fit_nngpd
-from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
+from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior, WithClosureError
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
-from sbi_vm.gpd.tables import read_data, read_points
-from sbi_vm.io.output import provenance, staged
+from sbi_vm.gpd.tables import read_data_with_notes, read_points
+from sbi_vm.io.output import provenance, staged, write_csv
 from sbi_vm.io.report import write_report
 from sbi_vm.io.tables import Source
 from sbi_vm.seeding import seeded
-from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
 from sbi_vm.simulators.gpd.operators import is_physical
 
 __all__ = ["GPDResult", "gpd_fit", "method_named"]
 
 Method = Literal["gaussian", "pvdnn", "nngpd", "ddpm"]
+Band = Literal["closure", "paper"]
 Settings = PVSettings | NNGPDSettings | None
 
 
@@ -37,11 +38,13 @@ class GPDResult(GPDFindings):
 
     Attributes:
         data: the data that the method used.
-        closure: for a network, its `score` on pseudo-data from a known GPD that fits the data.
+        closure: for a network, its `error` on the GPDs that fit the data, as a fraction of their
+            RMS, and the share of them in its own band: `coverage_1` and `coverage_2`.
     """
 
     def save(self, folder: str | Path) -> None:
-        """Write `gpd.csv`, `posterior.nc` and `report.html`."""
+        """Write `gpd.csv`, `derived.csv`, `densities.csv`, `datasets.csv`, `posterior.nc` and
+        `report.html`."""
         from sbi_vm.gpd.report import sections  # matplotlib is slow to import
 
         attributes = provenance(self.seed) | {
@@ -57,6 +60,8 @@ class GPDResult(GPDFindings):
         }
         with staged(folder) as scratch:
             self.bands.to_csv(scratch / "gpd.csv", index=False, float_format="%.10g")
+            for name in ("derived", "densities", "datasets"):
+                write_csv(getattr(self, name), scratch / f"{name}.csv")
             xr.DataTree.from_dict(groups).to_netcdf(scratch / "posterior.nc", engine="h5netcdf")
             write_report(
                 scratch / "report.html", "Generalized parton distributions", sections(self)
@@ -92,53 +97,52 @@ def gpd_fit(
     at: Source | None = None,
     method: Method = "gaussian",
     settings: Settings = None,
+    band: Band = "closure",
+    positivity: bool = False,
     seed: int = 0,
     progress: bool = True,
 ) -> GPDResult:
-    """Fit a GPD. Tables are paths or DataFrames.
+    """Fit GPDs to Compton form factors, Mellin moments and forward limits.
+
+    Tables are paths or DataFrames. The result has bands at `at`, and answers at any other point.
 
     Args:
-        covariance: of all ReH and then all ImH, in place of their errors.
+        covariance: of all ReH, then all ImH, and so on through E, Ht and Et, in place of errors.
         at: the points to report; by default, curves in x at three of the data's kinematic points.
         settings: for the methods "pvdnn" and "nngpd".
+        band: of a network. "closure" adds its error on the GPDs that fit the data to its own
+            spread, which "paper" leaves alone.
+        positivity: admit only GPDs whose forward limit H⁺(x, 0, 0) is positive.
     """
-    fitter, given = (
-        method_named(method, settings, progress),
-        read_data(cff, moments, forward, covariance),
-    )
-    flavours = {channel.flavour for channel in given.by_channel()}
-    points = (
-        None
-        if at is None
-        else read_points(at, flavours.pop() if len(flavours) == 1 else CHARGE_WEIGHTED)
-    )
+    fitter = method_named(method, settings, progress)
+    if band not in get_args(Band):
+        raise InputError(f"Unknown band '{band}'. {suggestion(band, get_args(Band))}")
+    given, notes = read_data_with_notes(cff, moments, forward, covariance)
+    points = None if at is None else read_points(at, given.default_flavour)
+    notes += [] if points is None else points.attrs.pop("notes")
     with seeded(seed):
-        posterior = GaussianPosterior(given, points) if method == "gaussian" else fitter(given)
+        reference = GaussianPosterior(given, positivity=positivity)
+        posterior: GPDPosterior = reference
         data, closure = given, None
-        if isinstance(posterior, EnsembleOfGPDs):
-            data = given.only(list(posterior.members))
-        bands = posterior.bands(_default_points(data) if points is None else points)
-        if isinstance(posterior, EnsembleOfGPDs):
-            closure = _closure(fitter, data)
-    return GPDResult(
-        method,
-        posterior,
-        data,
-        posterior.predict(data),
-        bands,
-        closure,
-        _notes(given, data, bands),
-        seed,
-    )
+        if method != "gaussian":
+            network = fitter(_normalized(given, reference))
+            assert isinstance(network, EnsembleOfGPDs)
+            data = given.only(list(network.members))
+            closure = closure_against(reference, network, data)
+            widened = WithClosureError(network.members, network.losses, reference=reference)
+            posterior = widened if band == "closure" else network
+    bands = posterior.bands(_default_points(data) if points is None else points)
+    calibration = reference.calibration(data)
+    predictions = posterior.predict(data) * to_tensor(calibration["normalization"])
+    notes += _notes(given, data, bands)
+    return GPDResult(method, posterior, data, predictions, bands, closure, notes, seed, calibration)
 
 
-def _closure(fitter: Callable[[GPDData], GPDPosterior], data: GPDData) -> dict[str, float]:
-    """The truth is the default method's mean, which obeys polynomiality and fits these data."""
-    channel: Channel = max(data.by_channel(), key=lambda channel: channel.plus)
-    data = data.only([channel])
-    truth, points = GaussianPosterior(data), closure_points(data)
-    refitted = fitter(data.with_values(truth.predict(data) + data.noise.sample(1)[0]))
-    return score(refitted, points, truth.mean(points, channel), channel)
+def _normalized(data: GPDData, reference: GaussianPosterior) -> GPDData:
+    """Networks fit no normalizations, and take the default method's."""
+    scale = to_tensor(reference.calibration(data)["normalization"])
+    replicas = None if data.replicas is None else data.replicas / scale
+    return replace(data, values=data.values / scale, replicas=replicas)
 
 
 def _default_points(data: GPDData) -> pd.DataFrame:
@@ -170,5 +174,7 @@ def _notes(given: GPDData, used: GPDData, bands: pd.DataFrame) -> list[str]:
             f"{(~bands['physical']).sum()} reported points have unphysical t, and are flagged."
         )
     if given.replicas is not None:
-        notes.append("Replicas enter χ² by their medians, 68% widths and rank correlations.")
+        notes.append("Replicas enter by their medians, 68% widths and rank correlations.")
+    if unmeasured := sorted(set(bands["gpd"]) - {channel.gpd for channel in used.by_channel()}):
+        notes.append(f"There are no data on {', '.join(unmeasured)}: the bands show the prior.")
     return notes

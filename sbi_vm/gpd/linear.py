@@ -1,7 +1,5 @@
-"""The posterior of standard normal coefficients, given linear data with unit errors."""
+"""The posterior of standard normal coefficients, given linear data with unit weights."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,60 +10,60 @@ from sbi_vm.simulators import BasisSimulator
 __all__ = ["ExactBasisPosterior", "LinearPosterior"]
 
 
-@dataclass(frozen=True)
 class LinearPosterior:
-    """Along the orthonormal rows of `axes` the variance is `variances`; elsewhere it is still 1."""
+    """With the gain G = Aᵀ(1 + AAᵀ)⁻¹, the mean is G·values, and its error is
+    (1 − GA)·coefficients + G·noise.
 
-    mean: Tensor
-    axes: Tensor
-    variances: Tensor
+    Args:
+        design: A, with a row for each value.
+        noise: a square root of the noise's covariance. The default, the identity, gives Bayes'
+            posterior. Any other is propagated without changing the weights.
+    """
 
-    @classmethod
-    def solve(
-        cls, chunks: Iterable[tuple[Tensor, Tensor]], count: int, size: int
-    ) -> "LinearPosterior":
-        """From `count` rows of the design and the data, by diagonalizing the smaller side."""
-        pull = torch.zeros(size, dtype=torch.float64)
-        gram = pull.new_zeros(size, size) if count > size else None
-        kept = [pull.new_zeros(0, size)]
-        for design, values in chunks:
-            pull += values @ design
-            if gram is None:
-                kept.append(design)
-            else:
-                gram.addmm_(design.T, design)
-        design = torch.cat(kept)
-        precisions, vectors = torch.linalg.eigh(design @ design.T if gram is None else gram)
-        useful = precisions > max(1e-8, 1e-15 * float(precisions.sum()))
-        precisions, axes = precisions[useful], vectors[:, useful].T
-        if gram is None:
-            axes = axes @ design / precisions[:, None].sqrt()
-        variances = 1 / (1 + precisions)
-        return cls((axes @ pull * variances) @ axes, axes, variances)
+    def __init__(self, design: Tensor, values: Tensor, noise: Tensor | None = None) -> None:
+        identity = torch.eye(len(design), dtype=torch.float64)
+        self._design, self._noise = design, identity if noise is None else noise
+        gram = design @ design.T
+        self._factor = torch.linalg.cholesky(gram + (1 + 1e-15 * gram.trace()) * identity)
+        self.mean = self._solve(values[None])[0] @ design
 
-    def scale_noise(self, white: Tensor) -> Tensor:
-        """Give rows of standard normal numbers the posterior's covariance."""
-        return white + (white @ self.axes.T * (self.variances.sqrt() - 1)) @ self.axes
+    def _solve(self, rows: Tensor) -> Tensor:
+        return torch.cholesky_solve(rows.T, self._factor).T
+
+    def sample(self, count: int, generator: torch.Generator | None = None) -> Tensor:
+        prior, noise = (
+            torch.randn(count, part.shape[1], generator=generator, dtype=torch.float64)
+            for part in (self._design, self._noise)
+        )
+        seen = prior @ self._design.T + noise @ self._noise.T
+        return self.mean + prior - self._solve(seen) @ self._design
 
     def variances_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The variance of each row · coefficients, and the part that is not the data's noise."""
-        along = (rows @ self.axes.T).square()
-        unseen = (rows.square().sum(1) - along.sum(1)).clamp(min=0)
-        return unseen + along @ self.variances, unseen + along @ self.variances**2
+        gains = self._solve(rows @ self._design.T)
+        unseen = (rows - gains @ self._design).square().sum(1)
+        return unseen + (gains @ self._noise).square().sum(1), unseen
+
+    def covariance_with(self, rows: Tensor) -> Tensor:
+        """Of each row · coefficients (first axis) with each coefficient."""
+        gains = self._solve(rows @ self._design.T)
+        unseen = rows - gains @ self._design
+        seen = gains @ self._noise @ self._noise.T - unseen @ self._design.T
+        return unseen + self._solve(seen) @ self._design
 
 
 class ExactBasisPosterior:
     """The exact posterior of `BasisSimulator` and `BasisPrior`, for `calibrate` and `compare`."""
 
     def __init__(self, simulator: BasisSimulator) -> None:
-        self._errors = simulator.errors.double()
-        self._design = simulator.design.double() / self._errors[:, None]
+        errors = simulator.errors.double()[:, None]
+        axes, self._design = torch.linalg.qr(simulator.design.double() / errors)
+        self._compress = axes / errors
 
     def sample_batched(self, sample_shape: tuple[int, ...], x: Tensor, **kwargs: Any) -> Tensor:
-        count, size = self._design.shape
-        draws = []
-        for one in x:
-            solved = LinearPosterior.solve([(self._design, one / self._errors)], count, size)
-            white = torch.randn(*sample_shape, size, dtype=torch.float64)
-            draws.append(solved.mean + solved.scale_noise(white))
+        count = torch.Size(sample_shape).numel()
+        draws = [
+            LinearPosterior(self._design, values).sample(count).view(*sample_shape, -1)
+            for values in x.double() @ self._compress
+        ]
         return torch.stack(draws, -2).float()

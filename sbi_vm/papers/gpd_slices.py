@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 
 from sbi_vm.gpd.data import Channel, GPDData
-from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior
+from sbi_vm.gpd.gaussian import GaussianPosterior
+from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior, WithClosureError
 from sbi_vm.simulators.gpd.flavours import CHARGE_WEIGHTED
 from sbi_vm.simulators.gpd.operators import GPD, Functionals
 
-__all__ = ["exact_data", "relative_error", "score_in_words", "slice_points", "with_truth"]
+__all__ = [
+    "beside_default",
+    "exact_data",
+    "relative_error",
+    "score_in_words",
+    "slice_points",
+    "with_truth",
+]
 
 
 def exact_data(
@@ -39,6 +47,16 @@ def exact_data(
         errors[functionals.kind == kind] = 0.05 * sizes.clamp(min=0.3 * sizes.median())
     channels = Channel("H", flavour), Channel("H", flavour, plus=False)
     return replace(GPDData.of_one_function(functionals, values, errors), channels=channels)
+
+
+def beside_default(name: str, network: EnsembleOfGPDs, data: GPDData) -> dict[str, GPDPosterior]:
+    """A network with its paper's band and with the closure error, and the default method."""
+    reference = GaussianPosterior(data)
+    return {
+        f"{name} with its own band": network,
+        name: WithClosureError(network.members, reference=reference),
+        "gaussian": reference,
+    }
 
 
 def slice_points(

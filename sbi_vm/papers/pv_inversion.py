@@ -1,17 +1,18 @@
 """The PV paper's studies: H⁺ from real parts alone."""
 
 from dataclasses import replace
+from itertools import product
 
 import pandas as pd
 import torch
 
 from sbi_vm.gpd.data import Channel, GPDData
-from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.gpd.posterior import EnsembleOfGPDs
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
 from sbi_vm.gpd.report import surfaces
 from sbi_vm.io.report import Section
 from sbi_vm.papers.gpd_slices import (
+    beside_default,
     exact_data,
     relative_error,
     score_in_words,
@@ -71,23 +72,25 @@ def _noiseless(name: str, settings: PVSettings) -> pd.DataFrame:
     data = _real_parts(_TRUTHS[name])
     posterior = fit_pvdnn(data, settings, progress=False)
     bands = with_truth(posterior, slice_points(_SLICES), {True: _TRUTHS[name]})
-    return bands.assign(name=name, lambda_x=settings.lambda_x, cff=_cff_error(posterior, data))
+    # Zero stands for the default settings.
+    return bands.assign(name=name, lambda_x=settings.lambda_x or 0, cff=_cff_error(posterior, data))
 
 
 def closure(effort: Effort) -> Findings:
-    """Noiseless closure, and its dependence on the curvature's weight."""
+    """Noiseless closure, and the dependence of the paper's form on the curvature's weight."""
     default = _settings(effort)
-    weights = effort.size([1e-8, default.lambda_x, 1e-4, 1e-2, 1.0], [default.lambda_x])
-    tasks = [(name, replace(default, lambda_x=weight)) for name in _TRUTHS for weight in weights]
-    table = pd.concat(effort.each(_noiseless, tasks))
+    plain, weights = replace(default, form="plain"), effort.size([1e-6, 1e-4, 1e-2, 1.0], [1e-4])
+    settings = [default, *(replace(plain, lambda_x=weight) for weight in weights)]
+    table = pd.concat(effort.each(_noiseless, product(_TRUTHS, settings)))
     rows, sections, headlines = [], [], []
     for (name, weight), bands in table.groupby(["name", "lambda_x"], sort=False):
         error = relative_error(bands)
-        rows.append({"truth": name, "weight": weight, "gpd": error, "cff": bands["cff"].max()})
-        if weight == default.lambda_x:
+        if weight:
+            rows.append({"truth": name, "weight": weight, "gpd": error, "cff": bands["cff"].max()})
+        else:
             sections.append(Section(f"Closure on {name} (Fig. 1)", figure=slices_figure(bands)))
             paper = "small beside 0.1" if name != "GK" else ""
-            ours = f"{error:.0%}, with Re 𝓗 fitted to {bands['cff'].max():.1%}"
+            ours = f"{error:.1%}, with Re 𝓗 fitted to {bands['cff'].max():.1%}"
             headlines.append(Headline(f"error of H⁺ without noise, on {name}", paper, ours))
     labels = {"gpd": "relative error of $H^+$", "cff": "relative error of the CFF"}
     figure = points_figure(pd.DataFrame(rows), "weight", r"$\lambda_x$", labels, "truth", True)
@@ -102,7 +105,7 @@ def replicas(effort: Effort) -> Findings:
     network = fit_pvdnn(data, settings, bool(effort.label))
     tables = {
         method: with_truth(posterior, slice_points(_SLICES), {True: _TRUTHS["GK"]})
-        for method, posterior in {"pvdnn": network, "gaussian": GaussianPosterior(data)}.items()
+        for method, posterior in beside_default("pvdnn", network, data).items()
     }
     sections = [Section(f"{m} (Fig. 2)", figure=slices_figure(t)) for m, t in tables.items()]
     surface = surfaces(network, data)
@@ -133,7 +136,7 @@ def _with_penalty(settings: PVSettings) -> dict[str, float | str]:
 def polynomiality(effort: Effort) -> Findings:
     """What a penalty on the moments gains, and costs."""
     weights = effort.size([1e-2, 1.0, 1e2, 1e4, 1e6, 1e8], [1.0, 1e4])
-    tasks = [(replace(_settings(effort), lambda_poly=weight),) for weight in weights]
+    tasks = [(replace(_settings(effort), form="plain", lambda_poly=weight),) for weight in weights]
     table = pd.DataFrame(effort.each(_with_penalty, tasks))
     change = table[["moment_2", "cff"]].iloc[-1] / table[["moment_2", "cff"]].iloc[0]
     ours = f"residual × {change['moment_2']:.2g}, CFF error × {change['cff']:.2g}"

@@ -4,19 +4,34 @@ import math
 from collections.abc import Mapping
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sbi_vm.plots.panels import grid
+from sbi_vm.plots.panels import fixed_grid, grid
 
-__all__ = ["data_figure", "loss_figure", "slices_figure", "surfaces_figure"]
+__all__ = [
+    "data_figure",
+    "densities_figure",
+    "form_factors_figure",
+    "loss_figure",
+    "slices_figure",
+    "surfaces_figure",
+]
 
 _MAX_SLICES, _MAX_SHOWN_DATA = 12, 300
 _SUPERSCRIPTS = {"plus": "+", "minus": "-", "quark": "q", "antiquark": r"\bar q"}
 _AXES = {"xi": r"$\xi$", "t": r"$t$ (GeV$^2$)", "x": "$x$"}
+_DENSITY_TITLES = {
+    "pressure": "$r^2$ pressure (GeV/fm)",
+    "shear": "$r^2$ shear (GeV/fm)",
+    "density_plus": r"$q + \bar q$ (fm$^{-2}$)",
+    "density_minus": r"$q - \bar q$ (fm$^{-2}$)",
+}
 
 
 def _symbol(row: pd.Series) -> str:
-    return f"${row['gpd']}^{{{_SUPERSCRIPTS[row['combination']]}}}$, {row['flavour']}"
+    gpd = rf"\tilde {row['gpd'][0]}" if row["gpd"].endswith("t") else row["gpd"]
+    return f"${gpd}^{{{_SUPERSCRIPTS[row['combination']]}}}$, {row['flavour']}"
 
 
 def slices_figure(bands: pd.DataFrame) -> Figure:
@@ -91,6 +106,49 @@ def data_figure(table: pd.DataFrame) -> Figure:
         axes.set_title(str(name), fontsize=9)
         axes.set_xlabel(_AXES[across])
     panels[0].legend(frameon=False)
+    return figure
+
+
+def _band(axes: Axes, across: pd.Series, rows: pd.DataFrame, colour: int, label: str) -> None:
+    mean, sd = rows["mean"], rows["sd"]
+    axes.fill_between(across, mean - sd, mean + sd, color=f"C{colour}", alpha=0.2, lw=0)
+    axes.plot(across, mean, color=f"C{colour}", label=label)
+
+
+def form_factors_figure(derived: pd.DataFrame) -> Figure:
+    """A panel for each quantity of `derived.csv`, at its lowest Q², with 1σ bands against −t."""
+    derived = derived[derived["Q2"] == derived["Q2"].min()]
+    separated = derived["flavour"].isin(["u", "d"])
+    groups = list(
+        (derived[separated] if separated.any() else derived).groupby("quantity", sort=False)
+    )
+    figure, panels = fixed_grid(len(groups), 5, 2.2)
+    for axes, (name, table) in zip(panels, groups, strict=True):
+        for colour, (flavour, rows) in enumerate(table.groupby("flavour", sort=False)):
+            _band(axes, -rows["t"], rows, colour, str(flavour))
+        axes.set_title(str(name), fontsize=10)
+    figure.supxlabel(rf"$-t$ (GeV$^2$), at $Q^2$ = {derived['Q2'].min():.3g} GeV$^2$", fontsize=10)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="upper center", ncols=5, frameon=False
+    )
+    return figure
+
+
+def densities_figure(densities: pd.DataFrame) -> Figure:
+    """A panel for each quantity of `densities.csv`, with 1σ bands against the distance."""
+    groups = list(densities.groupby("quantity", sort=False))
+    figure, panels = fixed_grid(len(groups), height=2.6, legend_rows=0)
+    for axes, (name, table) in zip(panels, groups, strict=True):
+        is_force = name in ("pressure", "shear")
+        for colour, (_, rows) in enumerate(table.groupby(["flavour", "x"], dropna=False)):
+            first, weight = rows.iloc[0], rows["r"] ** 2 if is_force else 1
+            label = first["flavour"] + ("" if is_force else f", $x$ = {first['x']:g}")
+            weighted = rows.assign(mean=weight * rows["mean"], sd=weight * rows["sd"])
+            _band(axes, rows["r"], weighted, colour, label)
+        axes.axhline(0, color="0.6", lw=0.8)
+        axes.set_title(_DENSITY_TITLES[str(name)], fontsize=10)
+        axes.set_xlabel("$r$ (fm)" if is_force else "$b$ (fm)")
+        axes.legend(frameon=False, fontsize=7)
     return figure
 
 

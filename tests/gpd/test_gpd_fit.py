@@ -1,73 +1,23 @@
-import io
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from gpd_examples import AT, POINTS, cff_table, moments, run, tensors, truth
 from torch.testing import assert_close
-from typer.testing import CliRunner
 
 from sbi_vm import InputError, gpd_cff, gpd_fit
-from sbi_vm.cli import app
-from sbi_vm.gpd.closure import scan_pvdnn
-from sbi_vm.gpd.data import Channel
-from sbi_vm.gpd.diffusion import fit_ddpm
 from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.gpd.linear import LinearPosterior
-from sbi_vm.gpd.nngpd import NNGPDSettings, uncertainty_split
-from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
-from sbi_vm.gpd.tables import read_data, read_points
 from sbi_vm.papers.gpd_slices import exact_data, slice_points, with_truth
+from sbi_vm.simulators.gpd.double_distribution import d_term_modes, power_series_gpd
 from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll
-from sbi_vm.simulators.gpd.operators import ExcisedRule, Kind, mellin_moment
-from sbi_vm.simulators.gpd.relations import polynomiality_residual
-from sbi_vm.simulators.gpd.surrogate import surrogate
-
-POINTS = pd.DataFrame(
-    {"xi": np.tile(np.geomspace(0.08, 0.3, 6), 2), "t": np.repeat([-0.4, -0.7], 6), "Q2": 4.0}
-)
-AT = pd.DataFrame({"x": np.linspace(0.8, 0.05, 16), "xi": 0.15, "t": -0.5, "Q2": 4.0})
-FEW = PVSettings(replicas=3, width=16, steps=200)
-
-
-def tensors(frame, *names):
-    return torch.tensor(frame[list(names)].to_numpy(float)).T
-
-
-def truth(at, *arguments):
-    return goloskokov_kroll(*arguments)(*tensors(at, "x", "xi", "t", "Q2")).numpy()
-
-
-def moments(orders, gpd="H", flavour=None):
-    tables = []
-    for n in orders:
-        model = goloskokov_kroll(gpd, flavour or "charge-weighted", n % 2 == 0)
-        value = mellin_moment(model, n, *tensors(POINTS, "xi", "t", "Q2")).numpy()
-        tables.append(
-            POINTS.assign(n=n, value=value, err=0.03 * abs(value), gpd=gpd, flavour=flavour)
-        )
-    return pd.concat(tables)
+from sbi_vm.simulators.gpd.operators import Kind
 
 
 @pytest.fixture
 def cff():
-    table = gpd_cff(POINTS)[["xi", "t", "Q2", "ReH", "ImH"]]
-    return table.assign(ReH_err=0.05 * table["ImH"], ImH_err=0.05 * table["ImH"])
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, ["gpd", *map(str, arguments)], catch_exceptions=False)
-
-
-def test_cff_command(tmp_path):
-    (tmp_path / "points.csv").write_text("xB,t,Q2\n0.001998001998,0.1,4\n0.6,-0.1,4\n")
-    result = run("cff", tmp_path / "points.csv", "--model", "gk")
-    table = pd.read_csv(io.StringIO(result.stdout))
-    assert ",".join(table.columns) == "xi,t,Q2,ReH,ImH,ReE,ImE,ReHt,ImHt,ReEt,ImEt"
-    assert table["ReEt"][0] == pytest.approx(13507.3870991 + 349.730421221)
-    assert "data rows 2." in result.stderr
+    return cff_table()
 
 
 def test_default_method_from_files(cff, tmp_path):
@@ -85,7 +35,9 @@ def test_default_method_from_files(cff, tmp_path):
     assert shares[0] < 0.3 < 0.7 < shares[1]
     with xr.open_datatree(tmp_path / "posterior.nc") as tree:
         assert tree.posterior["gpd"].std("draw")[0].values == pytest.approx(bands["sd"], rel=0.2)
-    assert (tmp_path / "report.html").read_text().count("data:image/png") == 3
+    header = (tmp_path / "derived.csv").read_text().splitlines()[0]
+    assert header == "quantity,flavour,t,Q2,mean,sd,prior_fraction"
+    assert (tmp_path / "report.html").read_text().count("data:image/png") == 5
 
 
 def test_flavours_e_antiquarks_and_forward_limits(cff):
@@ -107,165 +59,121 @@ def test_flavours_e_antiquarks_and_forward_limits(cff):
 
 @pytest.mark.parametrize("count", [5, 40])
 def test_linear_posterior_against_the_textbook_formula(count):
-    design, values, rows = (
-        torch.randn(*shape).double() for shape in ((count, 12), (count,), (3, 12))
+    design, values, rows, noise = (
+        torch.randn(*shape).double() for shape in ((count, 12), (count,), (3, 12), (count, 2))
     )
-    solved = LinearPosterior.solve(zip(design.split(4), values.split(4), strict=True), count, 12)
+    solved = LinearPosterior(design, values)
     covariance = torch.linalg.inv(design.T @ design + torch.eye(12))
     assert_close(solved.mean, covariance @ design.T @ values)
     expected = ((rows @ covariance @ rows.T).diag(), (rows @ covariance).square().sum(1))
     assert_close(solved.variances_of(rows), expected)
 
+    solved, shifts = LinearPosterior(design, values, noise), covariance @ design.T @ noise
+    covariance = covariance @ covariance + shifts @ shifts.T
+    assert_close(solved.covariance_with(rows), rows @ covariance)
+    assert_close(solved.sample(20_000).var(0), covariance.diag(), rtol=0.05, atol=0)
 
-def test_errors_covariances_and_replicas_describe_the_same_noise(cff):
-    paired = read_data(cff.assign(ReH_ImH_cov=0.6 * cff["ReH_err"] * cff["ImH_err"]))
-    covariance = np.kron([[1, 0.6], [0.6, 1]], np.diag(cff["ImH_err"] ** 2))
-    shift = paired.noise.sample(1)[0]
-    expected = shift.numpy() @ np.linalg.solve(covariance, shift.numpy())
-    assert paired.chi2(paired.values + shift) == pytest.approx(expected)
-    assert read_data(cff, covariance=covariance).chi2(paired.values + shift) == pytest.approx(
-        expected
-    )
 
-    draws = paired.draw_replicas(400)
-    draws[0] *= 1000
+def imaginary_over_gk(result):
+    fitted = result.cffs(POINTS).query("quantity == 'ImH'")
+    return fitted[["mean", "sd"]].to_numpy().T / gpd_cff(POINTS)["ImH"].to_numpy()
+
+
+def test_replicas_of_a_common_factor_keep_their_size_and_width(cff):
+    factors = 1 + 0.2 * torch.special.ndtri((torch.arange(100) + 0.5) / 100).numpy()
     replicas = pd.concat(
-        POINTS.assign(replica=i, ReH=row[:12], ImH=row[12:]) for i, row in enumerate(draws.numpy())
+        POINTS.assign(replica=i, ReH=f * cff["ReH"], ImH=f * cff["ImH"])
+        for i, f in enumerate(factors)
     )
-    summarized = read_data(replicas)
-    where = [
-        (d.functionals.kind * 100 + d.functionals.t + d.functionals.xi / 10)
-        for d in (summarized, paired)
-    ]
-    order = where[0].argsort()[where[1].argsort().argsort()]
-    assert ((summarized.values[order] - paired.values) / paired.noise.errors).abs().max() < 0.25
-    found = summarized.noise.batches[0][1][0][order][:, order].numpy()
-    errors = paired.noise.errors.numpy()
-    assert np.sqrt(found.diagonal()) == pytest.approx(errors, rel=0.2)
-    assert np.mean(found.diagonal(12) / errors[:12] ** 2) == pytest.approx(0.6, abs=0.15)
-    assert len(gpd_fit(replicas, at=AT).data) == 24
+    mean, sd = imaginary_over_gk(gpd_fit(replicas, at=AT))
+    assert mean == pytest.approx(1, abs=0.03)
+    assert sd == pytest.approx(0.2, rel=0.1)
 
 
-def test_underestimated_errors_fail_the_check_and_are_enlarged(cff):
-    honest = gpd_fit(cff, at=AT)
+@pytest.mark.parametrize("noise", [0, 0.05])
+def test_a_common_error_in_a_covariance_does_not_pull_the_fit_down(cff, noise):
+    values = cff[["ReH", "ImH"]].to_numpy().T * (1 + noise * torch.randn(2, 12).numpy())
+    covariance = np.diag((0.05 * values.ravel()) ** 2) + 0.2**2 * np.outer(values, values)
+    table = POINTS.assign(ReH=values[0], ImH=values[1])
+    mean, sd = imaginary_over_gk(gpd_fit(table, covariance=covariance, at=AT))
+    assert mean == pytest.approx(1, abs=0.08)
+    assert sd == pytest.approx(0.2, rel=0.1)
+
+
+def test_normalizations_of_data_sets(cff):
+    high = cff.assign(dataset="high", norm=0.2)
+    high[["ReH", "ImH"]] *= 1.25
+    mean, sd = imaginary_over_gk(gpd_fit(high, at=AT))
+    assert mean == pytest.approx(1.25, abs=0.05)
+    assert sd / 1.25 == pytest.approx(0.2, rel=0.15)
+
+    result = gpd_fit(pd.concat([cff.assign(dataset="exact"), high]), at=AT)
+    fitted = result.datasets.set_index("dataset")
+    assert fitted["normalization"].tolist() == pytest.approx([1, 1.25], abs=0.02)
+    assert fitted.loc["high", "normalization_sd"] == pytest.approx(0.022, rel=0.5)
+    assert imaginary_over_gk(result)[0] == pytest.approx(1, abs=0.04)
+    assert result.checks[0].passed
+
+
+def test_underestimated_errors_fail_the_check_and_are_enlarged_in_their_data_set_alone(cff):
+    honest = gpd_fit(cff, moments([2]), at=AT)
     cff[["ReH", "ImH"]] += cff[["ReH_err", "ImH_err"]].to_numpy() * torch.randn(12, 2).numpy()
     cff[["ReH_err", "ImH_err"]] /= 5
-    result = gpd_fit(cff, at=AT)
+    result = gpd_fit(cff, moments([2]), at=AT)
     assert not result.checks[0].passed
-    assert honest.posterior.error_factor == 1
-    assert result.posterior.error_factor == pytest.approx(5, rel=0.4)
+    assert "'CFFs'" in result.checks[0].message
+    assert honest.posterior.error_factor == pytest.approx(1)
+    assert result.datasets["error_factor"].tolist() == pytest.approx([5, 1], rel=0.4)
     assert (abs(result.bands["mean"] - honest.bands["mean"]) < 2 * result.bands["sd"]).all()
+    widths = [fit.form_factor("A20", -0.4)["sd"][0] for fit in (honest, result)]
+    assert widths[1] == pytest.approx(widths[0], rel=0.3)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda t: t.drop(columns="xi"), "'xi' or 'xB'"),
-        (lambda t: t.drop(columns="ImH_err"), "'ImH_err' is missing"),
-        (lambda t: t.drop(columns=["ReH", "ImH"]), "Give 'ReH', 'ImH' or both"),
-        (lambda t: t.assign(ReH=t.ReH.shift()), "'ReH' is NaN or empty in data row 1"),
-        (lambda t: t.assign(ReH_err=0), "above zero"),
-        (lambda t: t.assign(xi=t.xi * 100), "between 0 and 1"),
-        (lambda t: t.assign(flavour="c"), "'flavour' is 'c'"),
-        (lambda t: t.assign(replica=1), "at least 10 replicas"),
-        (lambda t: t.assign(ReH_ImH_cov=5), "product of the two errors"),
-    ],
-)
-def test_bad_tables_are_named(cff, change, message):
-    with pytest.raises(InputError, match=message):
-        gpd_fit(change(cff))
+def test_many_data_are_compressed_without_loss(cff):
+    """Forty copies of each datum, with errors √40 times as large, say the same."""
+    copies = pd.concat([cff] * 40)
+    copies[["ReH_err", "ImH_err"]] *= 40**0.5
+    few, many = imaginary_over_gk(gpd_fit(cff, at=AT)), imaginary_over_gk(gpd_fit(copies, at=AT))
+    assert many[0] == pytest.approx(few[0], abs=0.015)
+    assert many[1] == pytest.approx(few[1], rel=0.15)
 
 
-def test_a_part_may_be_missing_from_some_rows(cff):
-    cff.loc[:4, ["ImH", "ImH_err"]] = np.nan
-    assert len(read_data(cff)) == 19
-
-
-def test_pv_network_fits_and_reports_its_closure(cff, tmp_path):
-    at = pd.concat([AT, AT.assign(x=-AT["x"]), AT[:1].assign(x=1)])
-    result = gpd_fit(cff, moments([3]), at=at, method="pvdnn", settings=replace(FEW, steps=600))
-    means = result.bands["mean"].to_numpy()
-    assert means[:16] == pytest.approx(-means[16:32])
-    assert abs(means[-1]) < 1e-12
-    assert result.chi2 < 3 * len(result.data)
-    assert "cannot use the 12 data on H⁻" in result.notes[0]
-    result.save(tmp_path)
-    assert (
-        "not the uncertainty of the GPD. On pseudo-data" in (tmp_path / "report.html").read_text()
-    )
-
-
-@pytest.mark.parametrize("name", ["lambda_x", "lambda_xi", "lambda_t", "lambda_poly"])
-def test_each_penalty_reduces_what_it_measures(cff, name):
-    def measure(weight):
-        torch.manual_seed(0)
-        gpd = fit_pvdnn(read_data(cff), replace(FEW, **{"lambda_x": 0, name: weight})).members[
-            Channel()
-        ]
-        point = [torch.linspace(0.02, 0.9, 30)[None], *torch.tensor([0.1, -0.4, 4.0])]
-        if name == "lambda_poly":
-            return polynomiality_residual(gpd, 2, *point[2:]).square().mean()
-        axis = ["lambda_x", "lambda_xi", "lambda_t"].index(name)
-        point[axis] = point[axis] + 0.02 * torch.tensor([[-1], [0], [1]])
-        return gpd(*point).diff(2, dim=1).square().mean()
-
-    assert measure(1e5 if name == "lambda_poly" else 10) < 0.3 * measure(0)
-
-
-def test_scan_on_the_surrogate_with_the_papers_rule_and_trained_beta(cff):
-    smooth = surrogate(torch.eye(10).double()[0] * 10)
-    data = read_data(cff)
-    values = data.functionals(smooth)
-    data = data.of_one_function(data.functionals, values, 0.02 * values.abs().mean().expand(24))
-    scans = {"lambda_x": [1e-4, 100], "rule": [ExcisedRule()], "train_beta": [True]}
-    errors = scan_pvdnn(data, scans, replace(FEW, steps=400), smooth)["error"].tolist()
-    assert max(errors[0], errors[3]) < 0.15
-    assert errors[1] > 2 * errors[0]
-    assert errors[2] > errors[0]
-    assert scan_pvdnn(data, {"width": [8]}, FEW)["chi2_per_datum"][0] < 5
-
-
-def test_nngpd_fits_both_combinations_and_splits_its_uncertainty(cff):
-    settings = NNGPDSettings(width=24, depth=2, steps=300, draws=10)
-    result = gpd_fit(
-        cff,
-        moments([1, 2, 3]),
-        at=AT.assign(combination="antiquark"),
-        method="nngpd",
-        settings=NNGPDSettings(steps=1000, draws=20),
-    )
-    for kind in (-2, 1):
-        rows = result.data.functionals.kind == kind
-        assert (result.predictions / result.data.values - 1)[rows].abs().median() < 0.15
-    assert {"smoothness", "diversity", "KL", "M1"} <= set(
-        result.posterior.losses[str(Channel(plus=False))]
-    )
-
-    def data_sd(factor):
-        data = read_data(
-            cff.assign(ReH_err=factor * cff["ReH_err"], ImH_err=factor * cff["ImH_err"])
+def test_band_holds_a_hard_gpd_with_a_d_term():
+    def hard(x, xi, t, Q2):
+        sides = [power_series_gpd(s, xi, 0.3 + 0.8 * t, x.new_ones(1), 1) for s in (x, -x)]
+        return (
+            0.5 * (sides[0] - sides[1]) + 0.3 * x * (1 - x) - d_term_modes(x, xi)[0] / (1 - t) ** 3
         )
-        return uncertainty_split(data, read_points(AT, "charge-weighted"), settings, 1)[
-            "data_sd"
-        ].mean()
 
-    assert data_sd(5) > 10 * data_sd(1e-4)
-
-
-def test_ddpm_method_describes_the_data(cff):
-    data = read_data(cff)
-    assert data.chi2(fit_ddpm(data, 50_000).predict(data)) < len(data)
+    data = exact_data({True: hard}, [Kind.REAL, Kind.IMAGINARY], tensors(POINTS, "xi", "t", "Q2").T)
+    bands = with_truth(GaussianPosterior(data), slice_points([(0.2, -0.5, 4.0)]), {True: hard})
+    assert ((bands["mean"] - bands["truth"]).abs() < 2 * bands["sd"]).mean() > 0.9
 
 
-def test_networks_refuse_what_they_cannot_fit(cff):
-    with pytest.raises(InputError, match="one flavour"):
-        gpd_fit(cff, moments([2], "H", "u"), method="nngpd")
-    with pytest.raises(InputError, match="fitted only"):
-        gpd_fit(
-            cff, at=AT.assign(combination="minus"), method="pvdnn", settings=replace(FEW, steps=1)
-        )
-    with pytest.raises(InputError, match="no datum has a 'flavour'"):
-        gpd_fit(cff, at=AT.assign(flavour="u"))
+@pytest.mark.parametrize("gpd", ["Ht", "Et"])
+def test_axial_gpds(gpd):
+    """Ẽ's real part is mostly the pion pole, which lies in |x| < ξ."""
+    at = pd.concat([AT.assign(gpd=gpd), AT.assign(gpd=gpd, x=-AT["x"])])
+    result = gpd_fit(cff_table([gpd]), at=at)
+    assert result.chi2 < 0.2 * len(result.data)
+    right, left = result.bands[:16], result.bands[16:]
+    assert left["mean"].tolist() == pytest.approx(right["mean"].tolist())
+    outer = (AT["x"] > AT["xi"]).to_numpy()
+    assert (abs(right["mean"] - truth(AT, gpd)) < 2 * right["sd"])[outer].all()
+    assert right["sd"][outer].iloc[-1] < 0.5 * truth(AT, gpd)[outer][-1]
+
+
+def test_positivity_removes_negative_forward_limits_and_keeps_the_fit(cff):
+    forward = AT.assign(xi=0.0, t=0.0)
+    free, positive = (gpd_fit(cff, at=forward, positivity=flag) for flag in (False, True))
+    shares = [
+        (fit.posterior.draws_at(fit.bands) < 0).any(1).double().mean() for fit in (free, positive)
+    ]
+    assert shares[0] > 0.15
+    assert shares[1] < 0.01
+    assert positive.chi2 < 0.3 * len(positive.data)
+    with pytest.raises(InputError, match="positive forward limit"):
+        gpd_fit(None, forward=forward.assign(value=-1.0, err=0.05), positivity=True)
 
 
 def test_bands_from_real_parts_alone_hold_the_truth():

@@ -21,6 +21,7 @@ from sbi_vm.simulators.gpd.operators import (
     compton_form_factor,
     mellin_moment,
 )
+from sbi_vm.simulators.gpd.shapes import Shapes, shadow_modes
 from sbi_vm.simulators.gpd.spectator import spectator
 from sbi_vm.simulators.gpd.surrogate import surrogate
 from sbi_vm.tasks import load_task
@@ -138,6 +139,31 @@ def test_functionals_in_any_order_match_the_plain_operators():
     assert_close(data[order](gk, points_per_call=1), expected[order])
     on_line = Functionals(torch.zeros(2).long(), xi, xi, data.t[:2], data.Q2[:2])
     assert_close(math.pi * shapes_of(on_line, True), shapes_of(data, True)[:2])
+
+
+@pytest.mark.parametrize("axial", [False, True])
+def test_closed_form_moments_and_splined_cffs_match_integrals_of_the_shapes(axial):
+    centres, xi = torch.arange(-4, 3, 0.7).double(), torch.linspace(0.1, 0.3, 40).double()
+    for n in range(1, 8):
+        shapes = Shapes(centres, (1.0, 4.0), n % 2 == axial, axial)
+        expected = mellin_moment(lambda x, xi, t, Q2, f=shapes: f(x, xi), n, XI, T, Q2)
+        found = shapes.of(Functionals.grid([n], XI[None], T, Q2))[0]
+        assert_close(found, expected, rtol=2e-3, atol=1e-6)
+    shapes = Shapes(centres, (1.0, 4.0), True, axial)
+    cffs = compton_form_factor(lambda x, xi, t, Q2: shapes(x, xi), xi, T, Q2, axial).T
+    found = shapes.of(Functionals.grid([Kind.REAL, Kind.IMAGINARY], xi, T, Q2))
+    assert_close(found, torch.cat([cffs.real, cffs.imag]), rtol=1e-3, atol=1e-3)
+
+
+def test_shadow_modes_are_large_but_give_no_cff_and_no_moment():
+    def gpd(x, xi, t, Q2):
+        x, xi = torch.broadcast_tensors(x, xi)
+        return shadow_modes(Functionals(torch.zeros(len(x)).long(), x, xi, x, x)).T
+
+    assert gpd(torch.linspace(0, 1, 50).double(), XI, T, Q2).abs().max() > 0.5
+    seen = [compton_form_factor(gpd, XI, T, Q2, axial).abs() for axial in (False, True)]
+    seen += [mellin_moment(gpd, n, XI, T, Q2).abs() for n in range(1, 8)]
+    assert torch.stack(seen).max() < 1e-8
 
 
 def test_tabulated_simulator_matches_its_gpd():

@@ -7,7 +7,7 @@ import torch
 from scipy.special import roots_gegenbauer
 from torch import Tensor
 
-__all__ = ["d_term_modes", "power_series_gpd", "profile_norm"]
+__all__ = ["d_term_modes", "pole_modes", "power_series_gpd", "profile_norm"]
 
 _NARROW = 0.3  # below this relative range of β the closed form cancels, and quadrature is exact
 
@@ -39,7 +39,7 @@ def power_series_gpd(
     N is the `order` of the profile. For α > 1 the integral is continued analytically, which is
     right in the odd combination f(x) − f(−x). Use double precision.
     """
-    xi = xi.clamp(min=1e-9)
+    xi = xi.where(xi > 0, 1e-9)
     inside = (x > -xi) & (x < 1)
     x = torch.where(inside, x, 0)
     low, high = (x - xi) / (1 - xi), (x + xi) / (1 + xi)
@@ -87,3 +87,10 @@ def d_term_modes(x: Tensor, xi: Tensor) -> Tensor:
     z = (x / xi.clamp(min=1e-30)).clamp(-1, 1)
     gegenbauer = [3 * z, 2.5 * z * (7 * z**2 - 3), 21 / 8 * z * (33 * z**4 - 30 * z**2 + 5)]
     return (1 - z**2) * torch.stack(gegenbauer)
+
+
+def pole_modes(x: Tensor, xi: Tensor) -> Tensor:
+    """As `d_term_modes`, with n = 0, 2, 4 and over ξ: a pion's distribution amplitude in Ẽ."""
+    z = (x / xi.clamp(min=1e-30)).clamp(-1, 1)
+    gegenbauer = [torch.ones_like(z), 1.5 * (5 * z**2 - 1), 15 / 8 * (21 * z**4 - 14 * z**2 + 1)]
+    return (1 - z**2) * torch.stack(gegenbauer) / xi.clamp(min=1e-30)

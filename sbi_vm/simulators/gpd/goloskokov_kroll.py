@@ -8,13 +8,17 @@ from scipy.special import beta as euler_beta
 from scipy.special import binom
 from torch import Tensor
 
+from sbi_vm.errors import InputError
 from sbi_vm.simulators.gpd.double_distribution import power_series_gpd
 from sbi_vm.simulators.gpd.flavours import FLAVOURS
 from sbi_vm.simulators.gpd.operators import GPD
 
-__all__ = ["GPDName", "goloskokov_kroll", "pion_pole"]
+__all__ = ["LOWEST_Q2", "GPDName", "goloskokov_kroll", "pion_pole"]
 
 GPDName = Literal["H", "E", "Ht", "Et"]
+
+# The light sea has a pole at Q² = 0.585 GeV². At 1 GeV² it has already doubled that sea.
+LOWEST_Q2 = 1.0
 
 _Series = Sequence[Tensor | float]
 
@@ -79,11 +83,16 @@ def _parts(name: GPDName, t: Tensor, Q2: Tensor) -> Iterator[_Part]:
 def goloskokov_kroll(
     name: GPDName = "H", flavour: str = "charge-weighted", plus: bool = True
 ) -> GPD:
-    """F⁺ or F⁻ of one flavour combination. Ẽ is without its pion pole."""
+    """F⁺ or F⁻ of one flavour combination. Ẽ is without its pion pole. Q² is 1 GeV² or more."""
     weights = dict(zip("uds", FLAVOURS[flavour], strict=True))
     sign = -1 if plus == (name in ("H", "E")) else 1
 
     def gpd(x: Tensor, xi: Tensor, t: Tensor, Q2: Tensor) -> Tensor:
+        if (Q2 < LOWEST_Q2).any():
+            raise InputError(
+                f"The GK model needs Q² ≥ {LOWEST_Q2:g} GeV², not {float(Q2.min()):g}: its sea has "
+                "a pole at 0.585 GeV². Leave such points out."
+            )
         t, Q2 = torch.broadcast_tensors(t, Q2)
         total = torch.zeros_like(x + xi + t)
         for part in _parts(name, t, Q2):

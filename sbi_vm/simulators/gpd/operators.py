@@ -57,7 +57,7 @@ class SubtractedRule:
 
     def nodes(self, xi: Tensor) -> tuple[Tensor, Tensor]:
         """Nodes, of which the last is ξ itself, and the weights of a plain integral."""
-        xi = xi[..., None].clamp(min=1e-7)
+        xi = xi.where(xi > 0, 1e-7)[..., None]
         u, du = (part.to(xi) for part in gauss_legendre(self.inner))
         v, dv = (part.to(xi) for part in gauss_legendre(self.outer))
         angle, outer = math.pi / 2 * u, xi ** (1 - v**2)
