@@ -26,6 +26,10 @@ GRID = (*torch.cartesian_prod(torch.linspace(0.05, 0.4, 8), torch.linspace(-0.8,
 
 JLAB_T = torch.tensor([-0.25, -0.35, -0.5, -0.7])
 JLAB = (*torch.cartesian_prod(torch.linspace(0.07, 0.25, 6), JLAB_T).T, Q2)
+_X = (torch.arange(50).double() + 0.5) / 50
+JLAB_SLICE = Functionals(
+    torch.full(_X.shape, Kind.VALUE), _X, 0 * _X + 0.2, 0 * _X - 0.3, 0 * _X + 4
+)
 
 
 def closure(method: str, truth: GPD, data: GPDData) -> dict[str, float]:
@@ -53,8 +57,7 @@ def jlab_data(truth: GPD) -> GPDData:
 
 def families() -> None:
     """H⁺(x) at ξ = 0.2 and t = −0.3, from CFFs in JLab's range, alone and with moments."""
-    x = (torch.arange(50).double() + 0.5) / 50
-    points = Functionals(torch.full(x.shape, Kind.VALUE), x, 0 * x + 0.2, 0 * x - 0.3, 0 * x + 4)
+    points = JLAB_SLICE
     rows = []
     for family, draw in tqdm((TUNING_FAMILIES | OTHER_FAMILIES).items()):
         for truth in (draw() for _ in range(20)):

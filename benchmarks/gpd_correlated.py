@@ -1,15 +1,21 @@
 """The default GPD method's bands from replicas, covariances and data sets that disagree."""
 
 import argparse
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from gpd_closure import JLAB_SLICE, jlab_data
 from gpd_reference import lattice_table, real_tables
 from gpd_truths import TUNING_FAMILIES
 
 from sbi_vm import gpd_cff, gpd_fit
+from sbi_vm.gpd.closure import score
+from sbi_vm.gpd.data import Channel
+from sbi_vm.gpd.derived import form_factors
+from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.simulators.gpd.operators import compton_form_factor
 
 RANDOM = np.random.default_rng(0)
@@ -69,8 +75,25 @@ def jlab_with_lattice(folder: Path) -> None:
         )
 
 
+def given_truths(folder: Path) -> None:
+    """The two truths of `cases/gpd_truths.py`, beside the data folder, in 20 pseudo-experiments."""
+    truths = runpy.run_path(str(folder.parents[1] / "cases/gpd_truths.py"))
+    for name in ("spectator", "regge"):
+        truth, rows = truths[name], []
+        for _ in range(20):
+            data = jlab_data(truth)
+            posterior = GaussianPosterior(data.select(data.functionals.kind < 0))
+            values = truth(JLAB_SLICE.x, JLAB_SLICE.xi, JLAB_SLICE.t, JLAB_SLICE.Q2)
+            c20 = form_factors(posterior, "C20", "charge-weighted", -0.3, 4).iloc[0]
+            scores = score(posterior, JLAB_SLICE, values, Channel())
+            rows.append(scores | {"C20": c20["mean"], "C20_sd": c20["sd"]})
+        print(name, pd.DataFrame(rows).mean().round(3).to_dict())
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (functions, world_replicas, jlab_with_lattice)}
+    parts = {
+        part.__name__: part for part in (functions, world_replicas, given_truths, jlab_with_lattice)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds gpd/")
     parser.add_argument("parts", nargs="*", default=list(parts))

@@ -24,7 +24,7 @@ _LEVEL = 3.0
 _ERROR_RATE = 3.0
 # Real parts alone hardly show a GPD's size: Im ∝ 1/ξ gives a constant Re, which a D-term cancels.
 # The evidence then takes the smallest GPD that fits, so its freedom is enlarged by this factor.
-_GAIN_FROM_REAL_PARTS = 3.0
+_GAIN_FROM_REAL_PARTS = 2.5
 
 
 class Envelopes(NamedTuple):

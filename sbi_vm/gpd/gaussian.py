@@ -45,15 +45,17 @@ class GaussianPosterior(GPDPosterior):
                 f"Flavour '{channel.flavour}' was asked for, but no datum has a 'flavour'. "
                 "Add data that do, or ask for the charge-weighted GPD."
             )
-        gpds = (channel.gpd,) if channel.axial else ("H", "E")
+        # H is fitted alone unless it shares its D-term with data on E.
+        with_E = any(c.gpd == "E" and c.plus == channel.plus for c in (channel, *self._measured))
+        gpds = ("H", "E") if with_E and not channel.axial else (channel.gpd,)
         return SectorPrior(gpds, channel.plus, self.by_flavour)
 
     def _channels_of(self, prior: SectorPrior) -> list[Channel]:
-        return [channel for channel in self._measured if self._prior_of(channel) == prior]
+        return [c for c in self._measured if c.gpd in prior.gpds and c.plus == prior.plus]
 
     def _sector(self, prior: SectorPrior) -> Sector:
         if prior not in self._sectors:
-            seed = self._seed + 2 * GPDS.index(prior.gpds[0]) + prior.plus
+            seed = self._seed + 2 * GPDS.index(prior.gpds[-1]) + prior.plus
             positive = self._positivity and prior.plus and "H" in prior.gpds
             data = self._data.only(self._channels_of(prior))
             self._sectors[prior] = (PositiveSector if positive else Sector)(prior, data, seed)

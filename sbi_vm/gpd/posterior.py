@@ -34,6 +34,10 @@ class Term(NamedTuple):
     def plain(cls, wanted: Functionals, channel: Channel) -> "Term":
         return cls(channel, wanted, torch.ones(len(wanted), dtype=torch.float64))
 
+    def applied_to(self, values: Tensor) -> Tensor:
+        """For rows of values of `wanted`."""
+        return values * self.weights if self.weights.dim() == 1 else values @ self.weights.T
+
 
 def with_summary(table: pd.DataFrame, summary: Tensor) -> pd.DataFrame:
     """Add `mean`, `sd` and `prior_fraction`, from the rows of `GPDPosterior.summary_of`."""
@@ -109,8 +113,8 @@ class EnsembleOfGPDs(GPDPosterior):
     losses: Mapping[str, pd.DataFrame] = field(default_factory=dict)
 
     def draws_of(self, terms: Sequence[Term]) -> Tensor:
-        parts = [(self._values(t.wanted, t.channel).double(), t.weights) for t in terms]
-        return torch.stack([v * w if w.dim() == 1 else v @ w.T for v, w in parts]).sum(0)
+        parts = [t.applied_to(self._values(t.wanted, t.channel).double()) for t in terms]
+        return torch.stack(parts).sum(0)
 
     @torch.no_grad()
     def _values(self, wanted: Functionals, channel: Channel) -> Tensor:

@@ -39,7 +39,7 @@ _PROFILE_MODULATIONS = ((0.6, 1e3), (0.3, 3.0))
 _TAIL_SD = 0.15
 # Freedom that does not fall with the envelope, in units of the momentum fraction: a hard tail,
 # β (1 − β)^1.5 with this sd and correlation length, and shadow GPDs of about 4% of the peak.
-_HARD_TAIL, _SHADOW_SD = (6.0, 2.0), 1.1
+_HARD_TAIL, _SHADOW_SD = (6.0, 2.0), 1.0
 _INNER_SD = (1.0, 0.12, 0.03)
 # The relative sd, the correlation length and the number of modes, in the variables of `rows`.
 _IN_T, _IN_Q2 = (0.25, 0.5, 4), (0.15, 0.7, 3)

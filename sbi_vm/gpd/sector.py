@@ -16,6 +16,8 @@ __all__ = ["DRAWS", "Sector", "square_root"]
 
 DRAWS = 400
 _MOST_DIRECTIONS = 384
+# A direction in which the prior varies by less than this share of the noise tells nothing.
+_LEAST_SIGNAL = 0.02
 _ROWS_AT_ONCE = 2048
 
 
@@ -53,18 +55,25 @@ class Sector:
         parts = (reading[chunk].T @ design for chunk, design in self._designs(rows, member))
         return sum(parts, torch.zeros(()))
 
+    def _values(self, rows: Rows, member: Envelopes, coefficients: Tensor) -> Tensor:
+        """For each row of coefficients. It spares forming the design."""
+        features = self.prior.features(rows, *member)
+        tables = coefficients.unflatten(1, (features.shape[1], -1))
+        return torch.stack([(features @ table * rows.smooth).sum(1) for table in tables])
+
     def _directions(self, data: GPDData, rows: Rows, factors: Tensor) -> Tensor:
         """Orthonormal combinations of the weighted data: those in which prior draws differ."""
         if len(data) <= _MOST_DIRECTIONS:
             return torch.eye(len(data), dtype=torch.float64)
-        generator, draws = torch.Generator().manual_seed(0), []
-        for member in self.members:
-            features = self.prior.features(rows, *member)
-            shape = features.shape[1], rows.smooth.shape[1]
-            for _ in range(_MOST_DIRECTIONS // len(self.members)):
-                coefficients = torch.randn(shape, generator=generator, dtype=torch.float64)
-                draws.append((features @ coefficients * rows.smooth).sum(1))
-        return torch.linalg.qr(data.weighting.whiten(torch.stack(draws, 1) / factors)).Q
+        size = self.prior.design(rows[torch.arange(1)], *self.members[0]).shape[1]
+        shape = len(self.members), _MOST_DIRECTIONS // len(self.members), size
+        white = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        draws = torch.cat(
+            [self._values(rows, *pair) for pair in zip(self.members, white, strict=True)]
+        )
+        white = data.weighting.whiten(draws.T / factors) / len(draws) ** 0.5
+        axes, signals, _ = torch.linalg.svd(white, full_matrices=False)
+        return axes[:, signals > _LEAST_SIGNAL]
 
     def _noise(self, data: GPDData, axes: Tensor, reading: Tensor) -> Tensor:
         """A square root of the covariance of `data.values @ reading`."""
@@ -110,11 +119,13 @@ class Sector:
         return torch.cat(parts, 1)[order]
 
     def mean(self, terms: Sequence[Term]) -> Tensor:
-        parts = [
-            torch.stack([rows @ one.mean for one, rows in zip(self.solutions, chunk, strict=True)])
-            for chunk in self.combined(terms)
-        ]
-        return torch.cat(parts, 1).mean(0)
+        parts = []
+        for term in terms:
+            rows = self.prior.rows(term.wanted, term.channel)
+            members = zip(self.members, self.solutions, strict=True)
+            values = sum(self._values(rows, member, one.mean[None]) for member, one in members)
+            parts.append(term.applied_to(values / len(self.members))[0])
+        return torch.stack(parts).sum(0)
 
     def summary(self, terms: Sequence[Term]) -> Tensor:
         """Rows for the mean, the variance, and its part that is not the data's noise."""
