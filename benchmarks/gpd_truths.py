@@ -191,11 +191,11 @@ TUNING_FAMILIES: dict[str, Callable[[], GPD]] = {
     "profiles 0.5 to 5": lambda: _radyushkin((0.5, 5), (3, 4)),
     "hard large x": lambda: _radyushkin((1, 2), (1, 2.5)),
     "D-terms": _with_d_term,
+    "spectator": _spectator,
     "shadows of 2-6%": lambda: _with_shadow((0.02, 0.06)),
     "shadows of 6-15%": lambda: _with_shadow((0.06, 0.15)),
 }
 OTHER_FAMILIES: dict[str, Callable[[], GPD]] = {
-    "spectator": _spectator,
     "overlap": _overlap,
     "soft large x": lambda: _radyushkin((1, 2), (5, 7)),
     "GK": goloskokov_kroll,

@@ -22,9 +22,10 @@ _BOUND, _STEP = 4.0, 1e-3
 _LEVEL = 3.0
 # ln(error factor) has an exponential prior of this rate, on (0, 2 × _BOUND).
 _ERROR_RATE = 3.0
-# Real parts alone hardly show a GPD's size: Im ∝ 1/ξ gives a constant Re, which a D-term cancels.
-# The evidence then takes the smallest GPD that fits, so its freedom is enlarged by this factor.
-_GAIN_FROM_REAL_PARTS = 2.5
+# The evidence takes the simplest envelope that fits, and is too sure of it where no datum reaches.
+# So the freedom is enlarged by the least of these factors, over the kinds of data on a GPD. CFFs do
+# not show large x, and real parts not even the size: Im ∝ 1/ξ gives a Re that a D-term cancels.
+_GAINS = {int(Kind.REAL): 3.0, int(Kind.IMAGINARY): 1.8}
 
 
 class Envelopes(NamedTuple):
@@ -76,8 +77,8 @@ class _Evidence:
         self._ones = data.values.new_ones(len(prior.gpds))
         self._unseen_size = self._ones.clone()
         for gpd in self._rows.gpd.unique():
-            if (data.functionals.kind[self._rows.gpd == gpd] == Kind.REAL).all():
-                self._unseen_size[gpd] = _GAIN_FROM_REAL_PARTS
+            kinds = data.functionals.kind[self._rows.gpd == gpd].unique().tolist()
+            self._unseen_size[gpd] = min(_GAINS.get(kind, 1.0) for kind in kinds)
         self.sizes = [prior.num_shifts, len(data.datasets), len(data.datasets)]
 
     def scales(self, vector: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ _PION_MASS2 = 0.1396**2
 
 # The constants below were set by closure on the tuning families of benchmarks/gpd_truths.py. The
 # evidence cannot set them, because it does not see the null space.
-_MEAN_PROFILE = (0.0, 0.5, 0.5, 0.0, 0.0)
+_MEAN_PROFILE = (0.0, 0.6, 0.4, 0.0, 0.0)
 # Changes of the profile, which leave the forward limit alone, scaled by their sd.
 _PROFILE_CHANGES = (
     (0.3, 0.3, -0.25, -0.25, -0.1),
@@ -34,13 +34,15 @@ _PROFILE_CHANGES = (
 )
 # The relative sd, and the correlation length in logit β, of each modulation.
 _FORWARD_MODULATIONS = ((0.5, 3.0), (0.12, 1.0))
-_PROFILE_MODULATIONS = ((0.6, 1e3), (0.3, 3.0))
+_PROFILE_MODULATIONS = ((0.7, 1e3), (0.25, 3.0))
 # A further one grows as ln(1 − β), since the fall-off need not be a power.
-_TAIL_SD = 0.15
+_TAIL_SD = 0.12
 # Freedom that does not fall with the envelope, in units of the momentum fraction: a hard tail,
 # β (1 − β)^1.5 with this sd and correlation length, and shadow GPDs of about 4% of the peak.
-_HARD_TAIL, _SHADOW_SD = (6.0, 2.0), 1.0
-_INNER_SD = (1.0, 0.12, 0.03)
+_HARD_TAIL, _SHADOW_SD = (4.0, 2.0), 0.9
+# The sd of the logarithm of that tail's size, so that moments can rule it out.
+_HARD_TAIL_SPREAD = 0.8
+_INNER_SD = (1.8, 0.15, 0.03)
 # The relative sd, the correlation length and the number of modes, in the variables of `rows`.
 _IN_T, _IN_Q2 = (0.25, 0.5, 4), (0.15, 0.7, 3)
 _FLAVOUR_SIZES = (1.0, 1.0, 0.3)
@@ -49,8 +51,8 @@ _FLAVOUR_SIZES = (1.0, 1.0, 0.3)
 _ENVELOPE = {
     "log_size": (-0.7, 2.0),
     "intercept": (0.7, 0.25),
-    "log_falloff": (1.1, 0.35),
-    "regge_slope": (0.6, 0.35),
+    "log_falloff": (1.25, 0.45),
+    "regge_slope": (0.8, 0.5),
     "slope": (0.7, 1.0),
     "growth": (0.0, 0.2),
 }
@@ -147,7 +149,7 @@ class SectorPrior:
 
     @property
     def num_shifts(self) -> int:
-        return len(self.gpds) * len(_ENVELOPE) + self._has_inner * len(_INNER_ENVELOPE)
+        return len(self.gpds) * len(_ENVELOPE) + 1 + self._has_inner * len(_INNER_ENVELOPE)
 
     @property
     def _has_inner(self) -> bool:
@@ -202,7 +204,8 @@ class SectorPrior:
         sized = rows.shapes[:, :-3].unflatten(1, (len(_ORDERS), -1)) * logs.exp()[:, None]
         modes = sized.flatten(1) @ _shape_modes()
         momenta = SPACING * (logs + _LOG_BETA).exp().sum(1, keepdim=True)
-        floor = torch.cat([rows.shapes[:, :-3] @ _hard_tail_modes(), _SHADOW_SD * rows.shadows], 1)
+        tail = (_HARD_TAIL_SPREAD * shifts[envelopes.numel()]).exp() * _hard_tail_modes()
+        floor = torch.cat([rows.shapes[:, :-3] @ tail, _SHADOW_SD * rows.shadows], 1)
         modes = torch.cat([level * modes[:, :1], modes[:, 1:], momenta * floor], 1)
         columns = [modes * gain * (own == index)[:, None] for index, gain in enumerate(gains)]
         if self._has_inner:
