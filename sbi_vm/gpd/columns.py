@@ -36,7 +36,7 @@ _EITHER = (("xi", "xB"), ("t", "minus_t"))
 # What else people call a column, as patterns for `_plain` names.
 _OTHER_NAMES = {
     "gpd": r".*gpd.*|cff(type|name)?|type|kind|distribution|function",
-    "flavour": r".*flav.*|.*quark.*|parton.*|q|isospin",
+    "flavour": r".*flav.*|.*quark.*|parton.*|isospin",
     "combination": r"comb.*|c?parity|sign|plusminus",
     "replica": r".*replica.*|i?rep(id|no|num)?|member|sample|draw",
     "dataset": r"data(set)?(name|id|label)|datasets",

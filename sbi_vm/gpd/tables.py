@@ -76,7 +76,8 @@ def _datasets(table: Table, default: str) -> dict[str, np.ndarray]:
     """Each row's data set, which is by default its whole table, and its normalization's error."""
     names, errors = np.full(len(table), default, object), np.zeros(len(table))
     if "dataset" in table:
-        names = np.where(table.frame["dataset"].isna(), names, table.words("dataset"))
+        words = [" ".join(word.split()) for word in table.words("dataset")]
+        names = np.where(table.frame["dataset"].isna(), names, words)
     if "norm" in table:
         filled = np.flatnonzero(table.frame["norm"].notna())
         errors[filled] = table.finite("norm", filled)

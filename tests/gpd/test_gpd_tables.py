@@ -129,6 +129,11 @@ def test_unused_columns_are_named(cff):
     assert "'ReH'" in gpd_cff(cff).attrs["notes"][0]
 
 
+def test_a_no_break_space_does_not_split_a_data_set(cff):
+    data = read_data(cff.assign(dataset=["Hall A", "Hall\xa0A"] * 6))
+    assert [dataset.name for dataset in data.datasets] == ["Hall A"]
+
+
 def test_gk_is_refused_near_its_pole():
     with pytest.raises(InputError, match=r"'Q2' is '0\.585' in data row 1"):
         gpd_cff(POINTS.assign(Q2=0.585))
