@@ -56,7 +56,8 @@ _ENVELOPE = {
     "slope": (0.7, 1.0),
     "growth": (0.0, 0.2),
 }
-_INNER_ENVELOPE = {"log_size": (0.0, 0.5), "slope": (2.7, 0.8)}
+# The D-term's size is loose, or data that ask for a large one would inflate the whole GPD.
+_INNER_ENVELOPE = {"log_size": (0.0, 1.2), "slope": (2.7, 0.8)}
 # F⁻ and the axial GPDs have little sea, and positivity makes E and Ẽ fall faster than H.
 _VALENCE_INTERCEPT, _FLIP_LOG_FALLOFF, _ET_LOG_SIZE = 0.5, 1.55, 1.0
 
