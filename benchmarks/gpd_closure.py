@@ -15,6 +15,7 @@ from sbi_vm.gpd.fit import method_named
 from sbi_vm.gpd.gaussian import GaussianPosterior
 from sbi_vm.gpd.posterior import WithClosureError
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
+from sbi_vm.papers.gpd_slices import exact_data
 from sbi_vm.simulators.gpd.goloskokov_kroll import goloskokov_kroll
 from sbi_vm.simulators.gpd.operators import GPD, Functionals, Kind, SubtractedRule
 from sbi_vm.simulators.gpd.spectator import spectator
@@ -107,6 +108,19 @@ def all_methods() -> None:
     print(pd.DataFrame.from_dict(rows, "index").to_string(float_format="{:.2f}".format))
 
 
+def networks() -> None:
+    """`nngpd` on its paper's range, without noise; and both networks on GK and on another truth."""
+    low, high = torch.tensor([[0.01, -0.8, 4], [0.5, -0.01, 10]]).double()
+    smooth, rippled, gk = spectator("u"), random_truth(), goloskokov_kroll()
+    exact = exact_data({True: smooth}, ALL_KINDS, low + (high - low) * torch.rand(1500, 3))
+    cases = [("spectator", "nngpd", smooth, exact)]
+    cases += [("GK", m, gk, pseudo_data(gk, ALL_KINDS, *SLICE)) for m in ("nngpd", "pvdnn")]
+    cases += [("rippled", "nngpd", rippled, pseudo_data(rippled, ALL_KINDS, *SLICE))]
+    for name, method, truth, data in cases:
+        scores = closure(method, truth, data)
+        print(name, method, {key: round(value, 3) for key, value in scores.items()}, flush=True)
+
+
 def replicas() -> None:
     data = pseudo_data(goloskokov_kroll(), ALL_KINDS[:2], *SLICE)
     fit_pvdnn(data, PVSettings(replicas=1, steps=5, form="shapes"), progress=False)
@@ -118,7 +132,9 @@ def replicas() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (families, random_truths, all_methods, replicas)}
+    parts = {
+        part.__name__: part for part in (families, random_truths, networks, all_methods, replicas)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seed", type=int, default=2027)

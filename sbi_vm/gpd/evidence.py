@@ -25,7 +25,7 @@ _ERROR_RATE = 3.0
 # The evidence takes the simplest envelope that fits, and is too sure of it where no datum reaches.
 # So the freedom is enlarged by the least of these factors, over the kinds of data on a GPD. CFFs do
 # not show large x, and real parts not even the size: Im ∝ 1/ξ gives a Re that a D-term cancels.
-_GAINS = {int(Kind.REAL): 3.0, int(Kind.IMAGINARY): 1.8}
+_GAINS = {int(Kind.REAL): 4.0, int(Kind.IMAGINARY): 1.8}
 
 
 class Envelopes(NamedTuple):

@@ -58,9 +58,9 @@ class GPDFindings:
             function=[str(data.channels[index]) for index in data.channel.tolist()],
             chi2=residuals.square().numpy(),
         )
-        fitted = {name: (name, "max") for name in self.calibration}
+        fitted = {str(name): (name, "max") for name in self.calibration}
         groups = rows.groupby(["dataset", "function"], sort=False, as_index=False)
-        return groups.agg(data=("chi2", "size"), chi2=("chi2", "sum"), **fitted)  # type: ignore[call-overload]
+        return groups.agg(data=("chi2", "size"), chi2=("chi2", "sum"), **fitted)
 
     @property
     def checks(self) -> list[Check]:

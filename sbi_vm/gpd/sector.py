@@ -123,8 +123,10 @@ class Sector:
         for term in terms:
             rows = self.prior.rows(term.wanted, term.channel)
             members = zip(self.members, self.solutions, strict=True)
-            values = sum(self._values(rows, member, one.mean[None]) for member, one in members)
-            parts.append(term.applied_to(values / len(self.members))[0])
+            values = torch.cat(
+                [self._values(rows, member, one.mean[None]) for member, one in members]
+            )
+            parts.append(term.applied_to(values.mean(0)))
         return torch.stack(parts).sum(0)
 
     def summary(self, terms: Sequence[Term]) -> Tensor:

@@ -71,7 +71,7 @@ class Shapes:
                 torch.stack([data.x, data.xi])[:, rows].numpy(), axis=1, return_inverse=True
             )
             parts = [self(*part).T for part in torch.from_numpy(points).split(1024, 1)]
-            found[rows] = torch.cat(parts)[index.flatten()]
+            found[rows] = torch.cat(parts)[torch.from_numpy(index.flatten())]
         for n in data.kind[data.kind > 0].unique().tolist():
             found[data.kind == n] = self._moments(n, data.xi[data.kind == n])
         if (rows := data.kind < 0).any():
@@ -102,7 +102,8 @@ class Shapes:
 
     def _moments(self, n: int, xi: Tensor) -> Tensor:
         """∫ (β + αξ)^(n−1) over each double distribution, term by term in ξ."""
-        y = torch.arange(self.centres[0] - 3, self.centres[-1] + 3, 0.2, dtype=torch.float64)
+        first, last = self.centres[[0, -1]].tolist()
+        y = torch.arange(first - 3, last + 3, 0.2, dtype=torch.float64)
         beta, rest = y.sigmoid(), (-y).sigmoid()
         tilt = (rest[:, None] / (-self.centres).sigmoid()) ** _BUILT_IN_FALLOFF
         density = 0.2 * _HEIGHT * tilt * self._bumps(y)
