@@ -1,6 +1,5 @@
 """The default GPD method's bands from replicas, covariances and data sets that disagree."""
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from gpd_closure import JLAB_SLICE, jlab_data
-from gpd_reference import lattice_table, real_tables
+from gpd_reference import lattice_table, real_tables, run_parts
 from gpd_truths import TUNING_FAMILIES
 
 from sbi_vm import gpd_cff, gpd_fit
@@ -90,18 +89,5 @@ def given_truths(folder: Path) -> None:
         print(name, pd.DataFrame(rows).mean().round(3).to_dict())
 
 
-def main() -> None:
-    parts = {
-        part.__name__: part for part in (functions, world_replicas, given_truths, jlab_with_lattice)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds gpd/")
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    for name in options.parts:
-        parts[name](options.data / "gpd")
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, functions, world_replicas, given_truths, jlab_with_lattice)

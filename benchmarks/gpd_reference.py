@@ -3,6 +3,7 @@
 import argparse
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -139,11 +140,10 @@ def networks(folder: Path) -> None:
             report(name, method, table)
 
 
-def main() -> None:
-    parts = {
-        part.__name__: part for part in (large, two_thousand, accuracy, speed, default, networks)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(description: str, *available: Callable[[Path], None]) -> None:
+    """Those that the command line names, on its folder of tables."""
+    parts = {part.__name__: part for part in available}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder that holds gpd/")
     parser.add_argument("parts", nargs="*", default=list(parts))
     options = parser.parse_args()
@@ -153,4 +153,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, large, two_thousand, accuracy, speed, default, networks)
