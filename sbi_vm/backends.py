@@ -30,7 +30,10 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[None]:
     from joblib import parallel_config
 
     if scheduler is None:
-        with parallel_config("loky", n_jobs=jobs, initializer=collect_garbage_rarely):
+        # Idle workers give their memory back before a large result is saved.
+        with parallel_config(
+            "loky", n_jobs=jobs, initializer=collect_garbage_rarely, idle_worker_timeout=15
+        ):
             yield
         return
     try:

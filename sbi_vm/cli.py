@@ -370,6 +370,8 @@ def gpd_cff(
     with _plain_errors():
         table = sbi_vm.gpd_cff(points, model)
     typer.echo(table.to_csv(index=False), nl=False)
+    for note in table.attrs["notes"]:
+        typer.echo(note, err=True)
     if rows := table.attrs["unphysical"]:
         shown = ", ".join(map(str, rows[:10])) + ", …" * (len(rows) > 10)
         typer.echo(f"Unphysical t, below its kinematic minimum, in data rows {shown}.", err=True)
@@ -382,12 +384,25 @@ def gpd_fit(
     forward: Annotated[Path | None, typer.Option(help="Values at ξ = t = 0.")] = None,
     at: Annotated[Path | None, typer.Option(help="Points x, xi, t, Q2 to report.")] = None,
     method: Literal["gaussian", "pvdnn", "nngpd", "ddpm"] = "gaussian",
+    band: Annotated[
+        Literal["closure", "paper"], typer.Option(help="A network's, with its bias or without.")
+    ] = "closure",
+    positivity: Annotated[bool, typer.Option(help="Keep the forward limit positive.")] = False,
     output: Output = Path("results-gpd"),
     seed: Seed = 0,
 ) -> None:
     """A GPD with error bands, from Compton form factors and moments."""
     with _writing(output, products.GPD_FIT, cff, moments, forward, at):
-        result = sbi_vm.gpd_fit(cff, moments, forward=forward, at=at, method=method, seed=seed)
+        result = sbi_vm.gpd_fit(
+            cff,
+            moments,
+            forward=forward,
+            at=at,
+            method=method,
+            band=band,
+            positivity=positivity,
+            seed=seed,
+        )
         result.save(output)
     _echo_checks(result.checks)
     typer.echo("\n".join([*result.notes, f"Report: {output / 'report.html'}"]))

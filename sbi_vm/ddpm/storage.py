@@ -15,7 +15,8 @@ from sbi_vm.ddpm.config import DDPMConfig
 from sbi_vm.ddpm.estimator import DiffusionEstimator
 from sbi_vm.devices import device_of
 from sbi_vm.errors import InputError
-from sbi_vm.io.output import FORMAT_VERSION, check_format, save_tensors, staged
+from sbi_vm.io.folders import staged
+from sbi_vm.io.output import FORMAT_VERSION, check_format, save_tensors
 from sbi_vm.io.products import MODEL
 from sbi_vm.seeding import seeded
 

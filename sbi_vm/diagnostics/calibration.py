@@ -16,7 +16,8 @@ from torch.distributions import Distribution
 
 from sbi_vm.diagnostics.draws import Simulator, draw, parameter_names, simulate
 from sbi_vm.errors import require_within
-from sbi_vm.io.output import provenance, staged, write_netcdf
+from sbi_vm.io.folders import staged
+from sbi_vm.io.output import provenance, write_netcdf
 from sbi_vm.io.products import CALIBRATION
 from sbi_vm.io.report import Check, Section, write_report
 from sbi_vm.plots.calibration import curves_figure, rank_figure

@@ -19,7 +19,7 @@ from sbi_vm.diagnostics.calibration import Calibration
 from sbi_vm.diagnostics.draws import Simulator, draw, draw_batch, parameter_names, simulate
 from sbi_vm.diagnostics.estimators import ESTIMATORS, TrainerFactory, train_within
 from sbi_vm.errors import MOST_SIMULATIONS, InputError, require_within, suggestion
-from sbi_vm.io.output import staged
+from sbi_vm.io.folders import staged
 from sbi_vm.io.products import COMPARISON
 from sbi_vm.io.report import Section, write_report
 from sbi_vm.plots.comparison import comparison_figure

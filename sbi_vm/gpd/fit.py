@@ -20,7 +20,9 @@ from sbi_vm.gpd.nngpd import NNGPDSettings, fit_nngpd
 from sbi_vm.gpd.posterior import EnsembleOfGPDs, GPDPosterior, WithClosureError
 from sbi_vm.gpd.pvdnn import PVSettings, fit_pvdnn
 from sbi_vm.gpd.tables import read_data_with_notes, read_points
-from sbi_vm.io.output import provenance, staged, write_csv
+from sbi_vm.io.folders import staged
+from sbi_vm.io.output import provenance, write_csv, write_netcdf
+from sbi_vm.io.products import GPD_FIT
 from sbi_vm.io.report import write_report
 from sbi_vm.io.tables import Source
 from sbi_vm.seeding import seeded
@@ -58,11 +60,11 @@ class GPDResult(GPDFindings):
             "posterior": xr.Dataset({"gpd": (("chain", "draw", "point"), draws[None])}),
             "constant_data": self.bands.rename_axis("point").to_xarray().drop_vars("point"),
         }
-        with staged(folder) as scratch:
+        with staged(folder, GPD_FIT) as scratch:
             self.bands.to_csv(scratch / "gpd.csv", index=False, float_format="%.10g")
             for name in ("derived", "densities", "datasets"):
                 write_csv(getattr(self, name), scratch / f"{name}.csv")
-            xr.DataTree.from_dict(groups).to_netcdf(scratch / "posterior.nc", engine="h5netcdf")
+            write_netcdf(xr.DataTree.from_dict(groups), scratch / "posterior.nc")
             write_report(
                 scratch / "report.html", "Generalized parton distributions", sections(self)
             )

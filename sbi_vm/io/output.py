@@ -1,6 +1,8 @@
 """The formats that results and models are saved in."""
 
+import io
 import json
+from collections.abc import Buffer
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from sbi_vm.io.folders import staged, write_whole
+from sbi_vm.io.folders import write_whole
 
 if TYPE_CHECKING:
     from xarray import DataTree
@@ -21,7 +23,6 @@ __all__ = [
     "load_tensors",
     "provenance",
     "save_tensors",
-    "staged",
     "write_csv",
     "write_netcdf",
 ]
@@ -40,9 +41,35 @@ def provenance(seed: int) -> dict[str, int | str]:
     return {"format_version": FORMAT_VERSION, "seed": str(seed), "versions": json.dumps(versions)}
 
 
+class _QuietFile(io.FileIO):
+    """Keeps its errors for later, since HDF5 crashes the process when one of its writes fails."""
+
+    error: OSError | None = None
+
+    def write(self, data: Buffer, /) -> int:
+        left = whole = memoryview(data).cast("B")
+        try:
+            while left:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return 0
+
+
 def write_netcdf(tree: "DataTree", path: Path) -> None:
-    """Built in memory, since HDF5 crashes the process when one of its own writes fails."""
-    path.write_bytes(tree.to_netcdf(engine="h5netcdf"))
+    with _QuietFile(path, "w+") as file:
+        try:
+            tree.to_netcdf(file, engine="h5netcdf")
+        finally:
+            if file.error:
+                raise file.error
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:

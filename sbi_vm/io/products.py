@@ -51,7 +51,9 @@ FIT = Product(
 )
 SDME_FIT = replace(FIT, command="fit-sdme")
 CLOSURE = Product("closure", ("closure.csv", "closure.html"))
-GPD_FIT = Product("gpd fit", ("gpd.csv", *_POSTERIOR))
+GPD_FIT = Product(
+    "gpd fit", ("gpd.csv", "derived.csv", "densities.csv", "datasets.csv", *_POSTERIOR)
+)
 CALIBRATION = Product("calibrate", ("calibration.html", "calibration.csv", "calibration.nc"))
 COMPARISON = Product("compare", ("comparison.html", "comparison.csv"))
 MODEL = Product("DDPMPosterior.save", ("model.json", "model.safetensors"))

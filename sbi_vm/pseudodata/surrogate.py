@@ -11,7 +11,8 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 from sbi_vm.ddpm.scaling import RobustScaler
 from sbi_vm.errors import InputError
 from sbi_vm.gated import GatedMLP
-from sbi_vm.io.output import FORMAT_VERSION, check_format, load_tensors, save_tensors, staged
+from sbi_vm.io.folders import staged
+from sbi_vm.io.output import FORMAT_VERSION, check_format, load_tensors, save_tensors
 from sbi_vm.io.products import SURROGATE
 from sbi_vm.simulators.vector_meson.detectors import Detector
 from sbi_vm.simulators.vector_meson.kinematics import wrap_angle

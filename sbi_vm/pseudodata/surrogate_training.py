@@ -13,7 +13,7 @@ from tqdm.auto import trange
 
 from sbi_vm.ddpm.soap import SOAP
 from sbi_vm.errors import InputError, listed, suggestion
-from sbi_vm.io.output import staged
+from sbi_vm.io.folders import staged
 from sbi_vm.io.products import SURROGATE
 from sbi_vm.io.report import Check, Section, write_report
 from sbi_vm.io.tables import Request, Source, Table, whole_table

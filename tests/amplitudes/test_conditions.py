@@ -233,9 +233,9 @@ def test_a_run_with_an_inverted_sign_is_named(column, cause):
 
 def test_negative_mc_weights_subtract(nominal):
     def with_surplus(mc):
-        forward = mc.query("cos_theta > 0.3")
-        added, removed = forward.iloc[: len(forward) // 2], forward.iloc[len(forward) // 2 :]
-        return pd.concat([mc, added, removed.eval("weight = -weight")], ignore_index=True)
+        """Forward rows count 3, 3, 3, −5 times in turn, which is once on average."""
+        factors = np.resize([3, 3, 3, -5], len(mc))
+        return mc.assign(weight=mc["weight"] * np.where(mc["cos_theta"] > 0.3, factors, 1))
 
     runs = [run | {"mc": with_surplus(run["mc"])} for run in nominal["run"]]
     assert worst_pull(fit(nominal | {"run": runs})) < 3

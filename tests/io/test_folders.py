@@ -81,7 +81,7 @@ def test_another_commands_result_is_never_replaced(tmp_path, product):
         ("fit analysis.toml", "summary.csv"),
         ("gpd fit out/gpd.csv", "gpd.csv"),
         ("train-surrogate mc.parquet", "surrogate.html"),
-        ("train", "model.json"),
+        ("train --simulations 500 --epochs 1 --jobs 1", "member_0"),
         ("calibrate", "calibration.csv"),
         ("compare", "comparison.csv"),
         ("reproduce nngpd", "noise.csv"),

@@ -1,7 +1,7 @@
 import pytest
 
 from sbi_vm import InputError
-from sbi_vm.io.output import staged
+from sbi_vm.io.folders import staged
 from sbi_vm.io.tables import read_table
 
 

@@ -76,7 +76,8 @@ class _Integrated:
     """A bin with its own nuisances integrated out, and the scale errors not yet."""
 
     def __init__(self, sums: BinSums, unfolded: Unfolded, names: list[str]) -> None:
-        problem, size = unfolded.problem, len(sums.reference)
+        # A copy leaves the cached solution behind, which is larger than the problem.
+        problem, size = replace(unfolded.problem), len(sums.reference)
         self.sums, self.problem = replace(sums, problem=problem), problem
         self.local = torch.arange(len(problem.width)) >= size
         self.local[list(sums.shared.values())] = False

@@ -158,9 +158,11 @@ class Findings:
     def to_datatree(self) -> xr.DataTree:
         """The contents of `posterior.nc`, in ArviZ's layout."""
         names, length = self.bins[0].draws.columns, len(self.bins[0].posterior.theta) // CHAINS
-        values = np.empty((len(names), CHAINS, length, len(self.bins)), np.float32)
+        # Many small arrays fit into the memory that the fit has freed.
+        values = [np.empty((len(self.bins), CHAINS, length), np.float32) for _ in names]
         for index, bin_ in enumerate(self.bins):
-            values[..., index] = bin_.draws.to_numpy().T.reshape(-1, CHAINS, length)
+            for array, column in zip(values, bin_.draws.to_numpy().T, strict=True):
+                array[index] = column.reshape(CHAINS, length)
         modes = np.stack([bin_.posterior.mode.numpy().astype(np.int8) for bin_ in self.bins], -1)
         axes, by_draw = ("chain", "draw", "bin"), {"chain": range(CHAINS), "draw": range(length)}
         coordinates = by_draw | {"bin": [bin_.number for bin_ in self.bins]}
@@ -179,7 +181,7 @@ class Findings:
             {
                 "/": xr.Dataset(attrs=attributes),
                 "posterior": xr.Dataset(
-                    {name: (axes, draws) for name, draws in zip(names, values, strict=True)},
+                    {n: (axes, v.transpose(1, 2, 0)) for n, v in zip(names, values, strict=True)},
                     coordinates,
                 ),
                 "sample_stats": xr.Dataset(
