@@ -6,7 +6,7 @@ from pathlib import Path
 from sbi_vm.amplitudes.output.findings import Findings
 from sbi_vm.amplitudes.output.submission import write_submission
 from sbi_vm.io.folders import discard, staged
-from sbi_vm.io.output import write_csv, write_netcdf
+from sbi_vm.io.output import write_csv
 from sbi_vm.io.products import FIT, SDME_FIT
 from sbi_vm.io.report import Section, write_report
 
@@ -39,7 +39,7 @@ class Result(Findings):
         if any(bin_.bad_input for bin_ in self.skipped) and (folder / "posterior.nc").exists():
             folder /= "partial"
         with staged(folder, product) as scratch:
-            write_netcdf(self.to_datatree(), scratch / "posterior.nc")
+            self.write_draws(scratch / "posterior.nc")
             for name, table in self.saved_tables().items():
                 write_csv(table, scratch / f"{name}.csv")
             if hepdata:

@@ -2,11 +2,12 @@
 
 import io
 import json
-from collections.abc import Buffer
+from collections.abc import Buffer, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from safetensors import safe_open
 from safetensors.torch import load_file, save
@@ -63,10 +64,26 @@ class _QuietFile(io.FileIO):
             return 0
 
 
-def write_netcdf(tree: "DataTree", path: Path) -> None:
+def write_netcdf(
+    tree: "DataTree", path: Path, draws: Iterable[Mapping[str, np.ndarray]] = ()
+) -> None:
+    """`draws` are further variables of the group "posterior", in parts along its axis "bin"."""
+    import h5netcdf  # slow to import
+
     with _QuietFile(path, "w+") as file:
         try:
             tree.to_netcdf(file, engine="h5netcdf")
+            with h5netcdf.File(file, "r+") as written:
+                start = 0
+                for part in draws:
+                    group = written["posterior"]
+                    for name, values in part.items():
+                        if not start:
+                            axes = "chain", "draw", "bin"
+                            group.create_variable(name, axes, values.dtype, chunks=values.shape)
+                        end = start + values.shape[-1]
+                        group[name][..., start:end] = values
+                    start = end
         finally:
             if file.error:
                 raise file.error

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import batched
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,13 @@ import xarray as xr
 from sbi_vm.amplitudes.bins import SkippedBin
 from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
 from sbi_vm.amplitudes.output import tables
-from sbi_vm.io.output import provenance
+from sbi_vm.io.output import provenance, write_netcdf
 from sbi_vm.samplers.chains import CHAINS
 
 __all__ = ["MOST_BINS_IN_A_MATRIX", "Findings"]
 
 MOST_BINS_IN_A_MATRIX = 40
+_BINS_AT_A_TIME = 25
 
 
 @dataclass(frozen=True)
@@ -157,12 +160,15 @@ class Findings:
 
     def to_datatree(self) -> xr.DataTree:
         """The contents of `posterior.nc`, in ArviZ's layout."""
-        names, length = self.bins[0].draws.columns, len(self.bins[0].posterior.theta) // CHAINS
-        # Many small arrays fit into the memory that the fit has freed.
-        values = [np.empty((len(self.bins), CHAINS, length), np.float32) for _ in names]
-        for index, bin_ in enumerate(self.bins):
-            for array, column in zip(values, bin_.draws.to_numpy().T, strict=True):
-                array[index] = column.reshape(CHAINS, length)
+        return self._tree(_draws_of(self.bins))
+
+    def write_draws(self, path: Path) -> None:
+        """Write `to_datatree`, with only a few bins' quantities in memory at a time."""
+        parts = map(_draws_of, batched(self.bins, _BINS_AT_A_TIME))
+        write_netcdf(self._tree({}), path, parts)
+
+    def _tree(self, quantities: dict[str, np.ndarray]) -> xr.DataTree:
+        length = len(self.bins[0].posterior.theta) // CHAINS
         modes = np.stack([bin_.posterior.mode.numpy().astype(np.int8) for bin_ in self.bins], -1)
         axes, by_draw = ("chain", "draw", "bin"), {"chain": range(CHAINS), "draw": range(length)}
         coordinates = by_draw | {"bin": [bin_.number for bin_ in self.bins]}
@@ -180,10 +186,7 @@ class Findings:
         return xr.DataTree.from_dict(
             {
                 "/": xr.Dataset(attrs=attributes),
-                "posterior": xr.Dataset(
-                    {n: (axes, v.transpose(1, 2, 0)) for n, v in zip(names, values, strict=True)},
-                    coordinates,
-                ),
+                "posterior": xr.Dataset({n: (axes, v) for n, v in quantities.items()}, coordinates),
                 "sample_stats": xr.Dataset(
                     {"mode": (axes, modes.reshape(CHAINS, length, -1))}, coordinates
                 ),
@@ -192,3 +195,12 @@ class Findings:
                 "diagnostics": self.diagnostics.to_xarray(),
             }
         )
+
+
+def _draws_of(bins: Sequence[FittedBin]) -> dict[str, np.ndarray]:
+    """Each quantity by chain, draw and bin."""
+    frames = [bin_.draws.astype(np.float32) for bin_ in bins]
+    values = np.stack([frame.to_numpy().T for frame in frames], -1)
+    return {
+        str(n): v.reshape(CHAINS, -1, len(bins)) for n, v in zip(frames[0], values, strict=True)
+    }

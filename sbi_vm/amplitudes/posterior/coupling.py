@@ -22,22 +22,23 @@ def couple(
     marginals: Mapping[int, Marginal], draws: Mapping[int, Tensor]
 ) -> tuple[dict[int, Tensor], Tensor]:
     """The order of each bin's draws, and the scale errors (columns) that go with them."""
-    orders, residuals, errors = {}, dict[int, Tensor](), None
+    orders, errors = dict[int, Tensor](), None
+
+    def deviations(number: int) -> tuple[Tensor, Tensor]:
+        """Made anew for each neighbour, since they are larger than the draws."""
+        likelihood, theta = marginals[number].likelihood, draws[number]
+        y = likelihood.deviation(likelihood.bilinears_of(theta[orders.get(number, slice(None))]))
+        return y, likelihood.residual(y)
+
     for number in sorted(draws, key=lambda n: -marginals[n].sums.kinematics["events"]):
-        marginal = marginals[number]
-        y = marginal.likelihood.deviation(marginal.likelihood.bilinears_of(draws[number]))
-        residual = marginal.likelihood.residual(y)
+        marginal, (y, residual) = marginals[number], deviations(number)
         if errors is None:
             errors, orders[number] = marginal.scale_errors.sample(y), torch.arange(y.shape[1])
         else:
-            earlier = [
-                m @ residuals[n].double() for n, m in marginal.neighbours.items() if n in residuals
-            ]
+            earlier = [m @ deviations(n)[1] for n, m in marginal.neighbours.items() if n in orders]
             pull = torch.linalg.solve(marginal.scale_errors.covariance, errors)
             slots = torch.cat([pull, sum(earlier, 0 * residual)])
             orders[number] = _order(slots, torch.cat([marginal.scale_errors.mean(y), residual]))
-        if marginal.neighbours:
-            residuals[number] = residual[:, orders[number]].float()
     assert errors is not None
     return orders, errors.T
 
