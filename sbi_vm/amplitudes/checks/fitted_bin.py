@@ -92,9 +92,10 @@ class FittedBin:
 
     def among_others(self, order: Tensor, checks: tuple[Check, ...]) -> "FittedBin":
         """With its draws in the order that goes with the other bins', and the common checks."""
-        own = self.posterior
-        posterior = replace(own, theta=own.theta[order], mode=own.mode[order])
-        return self._changed("best_fit", "summary", posterior=posterior, common_checks=checks)
+        # In place, since a second copy of a thousand bins' draws is half a gigabyte.
+        for draws in (self.posterior.theta, self.posterior.mode):
+            draws.copy_(draws[order])
+        return self._changed("best_fit", "summary", common_checks=checks)
 
     @property
     def draws(self) -> pd.DataFrame:
