@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from threading import Lock
 from typing import Any
 
+import pyarrow
 import torch
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.parallel import get_active_backend
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 
 from sbi_vm.seeding import seeded
 
-__all__ = ["in_threads", "one_thread", "run_tasks", "stream_tasks"]
+__all__ = ["in_threads", "one_thread", "releasing_memory", "run_tasks", "stream_tasks"]
 
 
 # Torch's default follows OMP_NUM_THREADS, which joblib and dask set for their workers.
@@ -44,6 +45,14 @@ def in_threads[Item, Result](
             if len(running) > _THREADS:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
+
+
+def releasing_memory[Item](items: Iterable[Item]) -> Iterator[Item]:
+    """The items. Small results pin the heap between torch's freed arrays, at 2 MB for each bin."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % 25 == 0:
+            pyarrow.system_memory_pool().release_unused()
 
 
 def _run[Result](
@@ -78,7 +87,9 @@ def stream_tasks[Result](
         jobs = min(effective_n_jobs(jobs), len(streams))
         parallel = Parallel(max(jobs, 2), return_as="generator", batch_size=1)
         results = parallel(delayed(_run_on_worker)(*call) for call in calls)
-    yield from tqdm(results, description, len(streams), disable=not description, delay=0.5)
+    yield from tqdm(
+        releasing_memory(results), description, len(streams), disable=not description, delay=0.5
+    )
 
 
 def run_tasks[Result](

@@ -15,6 +15,7 @@ from sbi_vm.amplitudes.bins import SkippedBin
 from sbi_vm.amplitudes.checks.fitted_bin import FittedBin
 from sbi_vm.amplitudes.output import tables
 from sbi_vm.io.output import provenance, write_netcdf
+from sbi_vm.parallel import releasing_memory
 from sbi_vm.samplers.chains import CHAINS
 
 __all__ = ["MOST_BINS_IN_A_MATRIX", "Findings"]
@@ -45,7 +46,9 @@ class Findings:
     @property
     def summary(self) -> pd.DataFrame:
         """The contents of `summary.csv`."""
-        rows = pd.concat([bin_.summary.assign(bin=bin_.number) for bin_ in self.bins])
+        rows = pd.concat(
+            [bin_.summary.assign(bin=bin_.number) for bin_ in releasing_memory(self.bins)]
+        )
         table = self.kinematics.reset_index().merge(rows, on="bin", suffixes=("_mean", ""))
         if self.varied:
             table = table.assign(stat=table["sd"]).join(self._syst, on=["bin", "quantity"])
@@ -70,12 +73,12 @@ class Findings:
     @property
     def diagnostics(self) -> pd.DataFrame:
         """Route, convergence, goodness of fit, modes and tests, indexed by bin."""
-        return self._by_bin([tables.diagnostics(bin_) for bin_ in self.bins])
+        return self._by_bin([tables.diagnostics(bin_) for bin_ in releasing_memory(self.bins)])
 
     @property
     def modes(self) -> pd.DataFrame:
         """A summary of each mode that holds 1% or more, with its weight."""
-        return tables.stacked({bin_.number: bin_.mode_summaries for bin_ in self.bins})
+        return tables.stacked({b.number: b.mode_summaries for b in releasing_memory(self.bins)})
 
     @property
     def systematics(self) -> pd.DataFrame:
@@ -90,7 +93,9 @@ class Findings:
     @property
     def bin_covariances(self) -> pd.DataFrame:
         """The covariance within each bin, which stays small however many there are."""
-        return tables.stacked({bin_.number: tables.bin_covariance(bin_) for bin_ in self.bins})
+        return tables.stacked(
+            {b.number: tables.bin_covariance(b) for b in releasing_memory(self.bins)}
+        )
 
     @property
     def nuisances(self) -> pd.DataFrame:
