@@ -1,5 +1,7 @@
 """Independent tasks, on whichever joblib backend the caller has chosen."""
 
+import ctypes
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,7 +9,6 @@ from contextlib import contextmanager
 from threading import Lock
 from typing import Any
 
-import pyarrow
 import torch
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.parallel import get_active_backend
@@ -21,6 +22,8 @@ __all__ = ["in_threads", "one_thread", "releasing_memory", "run_tasks", "stream_
 # Torch's default follows OMP_NUM_THREADS, which joblib and dask set for their workers.
 _THREADS = min(torch.get_num_threads(), 4)
 _ONE_TASK_AT_A_TIME = Lock()
+# Only glibc has it, and needs it.
+_trim_heap = getattr(sys.platform == "linux" and ctypes.CDLL(None), "malloc_trim", int)
 
 
 @contextmanager
@@ -52,7 +55,7 @@ def releasing_memory[Item](items: Iterable[Item]) -> Iterator[Item]:
     for count, item in enumerate(items, 1):
         yield item
         if count % 25 == 0:
-            pyarrow.system_memory_pool().release_unused()
+            _trim_heap(0)
 
 
 def _run[Result](
