@@ -15,7 +15,7 @@ from sbi_vm.amplitudes.events.rows import BinRows
 from sbi_vm.amplitudes.likelihood.joint import Marginal, marginalize
 from sbi_vm.amplitudes.posterior.coupling import couple
 from sbi_vm.io.checkpoints import Checkpoints
-from sbi_vm.parallel import one_thread
+from sbi_vm.parallel import one_thread, releasing_memory
 from sbi_vm.seeding import seeded
 
 __all__ = ["JointFit", "fit_jointly"]
@@ -70,6 +70,7 @@ def fit_jointly(
     agreement = runs_agree(bin_.contrasts for bin_ in fitted.values())
     common = (agreement,) if agreement else ()
     bins = {
-        number: fitted.pop(number).among_others(orders[number], common) for number in sorted(orders)
+        number: fitted.pop(number).among_others(orders[number], common)
+        for number in releasing_memory(sorted(orders))
     }
     return JointFit(bins, skipped + failed, pd.DataFrame(errors.numpy(), columns=names), marginals)

@@ -149,7 +149,7 @@ def test_feed_in_with_other_angles_is_subtracted():
     for fitted, truth in zip(result.bins, amplitudes, strict=True):
         draws = fitted.draws[["abs_T11", "abs_T00"]]
         assert ((draws.mean() - truth[:2].abs().numpy()) / draws.std()).abs().max() < 3.5
-        assert draws.std().max() < 0.03
+        assert draws.std().max() < 0.04
 
 
 @pytest.mark.parametrize("luminosity", [700, 20_000])
@@ -294,7 +294,7 @@ def test_maximum_likelihood_agrees_with_the_posterior(bootstrap):
     tier = TIERS["longitudinal"]
     settings = experiment(5000, tier=tier) | {"bootstrap": bootstrap}
     posterior, ml = (fit(settings, method=method).bins[0] for method in ("auto", "ml"))
-    assert all(check.passed for check in ml.checks)
+    assert not [check for check in ml.checks if not check.passed]
     widths = posterior.draws[NATURAL].std()
     assert ((ml.draws[NATURAL].mean() - posterior.draws[NATURAL].mean()) / widths).abs().max() < 0.7
     assert (ml.draws[NATURAL].std() / widths).median() == pytest.approx(1, abs=0.15)

@@ -80,6 +80,8 @@ def test_parts_of_a_file_are_freed_without_the_garbage_collector(analysis):
 
 
 def test_streaming_keeps_slopes_and_feed_in(lab_analysis, monkeypatch):
+    # Enough rows for the derivatives that their choice does not matter.
+    monkeypatch.setattr("sbi_vm.amplitudes.likelihood.sums._FEWEST_ROWS", 80_000)
     whole = fit(lab_analysis)
     assert whole.diagnostics["feed_in"].max() > 0.005
     make_everything_large(monkeypatch, 30_000)

@@ -77,9 +77,10 @@ def test_the_bin_average_is_the_integral_between_the_edges(noise_free):
     steps = (torch.arange(60) + 0.5) / 60
     Q2, t = torch.cartesian_prod(1.6 + steps, -0.4 - 0.6 * steps).T
     sigma_T, sigma_L, _ = cross_sections(varying(Q2, 0 * t + result.bins[0].kinematics["xB"], t))
-    average = result.averages.set_index("quantity")["mean"]
-    assert average["sigma_T"] == pytest.approx(float(sigma_T.mean()), rel=0.012)
-    assert average["sigma_L"] == pytest.approx(float(sigma_L.mean()), rel=0.012)
+    table = result.averages.set_index("quantity")[:2]
+    average, truth = table["mean"], torch.stack([sigma_T, sigma_L]).mean(1).numpy()
+    assert ((average - truth).abs() < table["sd"]).all()
+    assert average.sum() == pytest.approx(truth.sum(), rel=0.005)
     assert average["sigma_T"] < 0.9 * result.bins[0].draws["sigma_T"].mean()
 
 

@@ -117,7 +117,7 @@ def test_embedding_net_is_trained_saved_and_loaded(tmp_path):
     posterior = trained(PRIOR, trials, embedding_net=given).build_posterior()
     assert not torch.equal(posterior.posterior_estimator.embedding_net[1].weight, given[1].weight)
     posterior.save(tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} == {"model.json", "model.safetensors"}
+    assert {file.name for file in tmp_path.glob("[!.]*")} == {"model.json", "model.safetensors"}
     theta = PRIOR.sample((3,))
     x = trials(theta[:1])
     loaded = DDPMPosterior.load(tmp_path, PRIOR, embedding())

@@ -169,7 +169,7 @@ class Findings:
 
     def write_draws(self, path: Path) -> None:
         """Write `to_datatree`, with only a few bins' quantities in memory at a time."""
-        parts = map(_draws_of, batched(self.bins, _BINS_AT_A_TIME))
+        parts = map(_draws_of, batched(releasing_memory(self.bins), _BINS_AT_A_TIME))
         write_netcdf(self._tree({}), path, parts)
 
     def _tree(self, quantities: dict[str, np.ndarray]) -> xr.DataTree:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sbi_vm.amplitudes.likelihood.joint import Marginal
+from sbi_vm.parallel import releasing_memory
 
 __all__ = ["couple"]
 
@@ -30,7 +31,8 @@ def couple(
         y = likelihood.deviation(likelihood.bilinears_of(theta[orders.get(number, slice(None))]))
         return y, likelihood.residual(y)
 
-    for number in sorted(draws, key=lambda n: -marginals[n].sums.kinematics["events"]):
+    largest_first = sorted(draws, key=lambda n: -marginals[n].sums.kinematics["events"])
+    for number in releasing_memory(largest_first):
         marginal, (y, residual) = marginals[number], deviations(number)
         if errors is None:
             errors, orders[number] = marginal.scale_errors.sample(y), torch.arange(y.shape[1])

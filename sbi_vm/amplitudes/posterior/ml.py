@@ -21,7 +21,8 @@ def maximum_likelihood(likelihood: Likelihood, replicates: Tensor) -> BinPosteri
     Args:
         replicates: the change of the likelihood's measurements in each, as a column.
     """
-    z, _ = likelihood.search(_STARTS, 60)
+    # The skewness is an expansion about the peak, and can have false maxima far from it.
+    z, _ = likelihood.maximize(likelihood.gaussian.search(_STARTS, 60)[0])
     best = likelihood.parameters_of(z)[0]
     covariance: Tensor | None
     if replicates.shape[1]:
