@@ -22,12 +22,14 @@ def maximum_likelihood(likelihood: Likelihood, replicates: Tensor) -> BinPosteri
         replicates: the change of the likelihood's measurements in each, as a column.
     """
     # The skewness is an expansion about the peak, and can have false maxima far from it.
-    z, _ = likelihood.maximize(likelihood.gaussian.search(_STARTS, 60)[0])
-    best = likelihood.parameters_of(z)[0]
+    gaussian = likelihood.gaussian
+    z, _ = gaussian.search(_STARTS, 60)
+    best = likelihood.parameters_of(likelihood.maximize(z)[0])[0]
     covariance: Tensor | None
     if replicates.shape[1]:
-        resampled = (replace(likelihood, observed=likelihood.observed + r) for r in replicates.T)
-        shifts = torch.cat([one.parameters_of(one.maximize(z)[0]) for one in resampled]) - best
+        resampled = (replace(gaussian, observed=gaussian.observed + r) for r in replicates.T)
+        shifts = torch.cat([one.parameters_of(one.maximize(z)[0]) for one in resampled])
+        shifts -= gaussian.parameters_of(z)
         covariance = shifts.T @ shifts / len(shifts)
     else:
         covariance = _hesse(likelihood, best)
